@@ -1,0 +1,1 @@
+"""Run dbt on Airflow, one node a pod."""

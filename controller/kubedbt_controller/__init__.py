@@ -1,0 +1,1 @@
+"""The controller: syncs sources, parses them in Jobs, publishes graphs, serves the store."""

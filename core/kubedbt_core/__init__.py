@@ -1,0 +1,1 @@
+"""What the controller, the plugin and the command line share. No kopf, Airflow or dbt."""

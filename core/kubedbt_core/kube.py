@@ -1,0 +1,105 @@
+"""The Kubernetes API as plain JSON, over the official client's connection and credentials.
+
+The client's generated methods and models cost more to import and fill than a task spends on
+all of its requests.
+"""
+
+import json
+from collections.abc import Generator, Mapping
+from typing import Any
+from urllib.parse import urlencode
+
+import urllib3
+
+from kubedbt_core.errors import KubedbtError
+
+Json = dict[str, Any]
+
+TIMEOUT = urllib3.Timeout(connect=3, read=10)
+
+
+class ApiError(KubedbtError):
+    """`status` is the HTTP status, or 0 when the server was not reached."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def passing(self) -> bool:
+        """Whether the same request may succeed later."""
+        return self.status in (0, 429) or self.status >= 500
+
+
+class Api:
+    def __init__(self, client: Any) -> None:
+        """`client` is a `kubernetes.client.ApiClient`."""
+        self._configuration = client.configuration
+        self._pool: urllib3.PoolManager = client.rest_client.pool_manager
+        self.host: str = self._configuration.host.rstrip("/")
+
+    def open(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        query: Mapping[str, object] | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: urllib3.Timeout = TIMEOUT,
+        stream: bool = False,
+    ) -> urllib3.BaseHTTPResponse:
+        login = {s["key"]: s["value"] for s in self._configuration.auth_settings().values()}
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        try:
+            response = self._pool.request(
+                method,
+                self.host + path + (f"?{urlencode(query)}" if query else ""),
+                body=None if body is None else json.dumps(body),
+                headers={"Content-Type": kind, **login, **(headers or {})},
+                timeout=timeout,
+                retries=False,
+                preload_content=not stream,
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise self._unreachable(error) from None
+        if response.status >= 400:
+            is_json = "json" in response.headers.get("Content-Type", "")
+            text = response.json().get("message") if is_json else response.data.decode()
+            raise ApiError(response.status, text or f"{method} {path}: HTTP {response.status}")
+        return response
+
+    def call(self, method: str, path: str, body: object = None, **query: object) -> Json:
+        answer: Json = self.open(method, path, body, query=query).json()
+        return answer
+
+    def get(self, path: str, **query: object) -> Json:
+        return self.call("GET", path, **query)
+
+    def find(self, path: str) -> Json | None:
+        try:
+            return self.get(path)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def lines(self, path: str, *, silence: float, **query: object) -> Generator[bytes]:
+        """Follow a log or a watch. More than `silence` seconds without data is an ApiError."""
+        timeout = urllib3.Timeout(connect=TIMEOUT.connect_timeout, read=silence)
+        response = self.open("GET", path, query=query, timeout=timeout, stream=True)
+        try:
+            yield from response
+        except urllib3.exceptions.HTTPError as error:
+            raise self._unreachable(error) from None
+        finally:
+            response.close()
+            response.release_conn()
+
+    def _unreachable(self, error: Exception) -> ApiError:
+        return ApiError(0, f"Cannot reach the Kubernetes API at {self.host}: {error}")
+
+
+def path_of(resource: str, namespace: str, name: str = "") -> str:
+    """The path of a core resource, such as `pods`, or of all those in the namespace."""
+    return f"/api/v1/namespaces/{namespace}/{resource}/{name}".rstrip("/")

@@ -1,0 +1,122 @@
+"""What a pod is asked to do, and what it answers.
+
+A revision keeps its runner while the plugin is upgraded, and the reverse. So fields are only
+added, each with a default, and readers ignore those that they do not know.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from typing import Any, Literal, TypedDict
+
+# The pod's Secret, where it has one, holds a `Private` as JSON in the file that this names.
+PRIVATE_ENV = "KUBEDBT_PRIVATE"
+# A line of the runner's output that starts with this holds an `Event` as JSON. No other does.
+EVENT_PREFIX = "::kubedbt::"
+# Linux takes 128 KiB in one argument.
+_ARGUMENT_SIZE = 100_000
+
+
+class Project(TypedDict, total=False):
+    """How to find and read one revision. The controller writes it; the plugin passes it on."""
+
+    name: str  # namespace/name
+    revision: str
+    store: str  # the project's URL in the store, or a folder on a laptop
+    token_file: str
+    work_dir: str  # empty and writable; the same path in every pod of the revision
+    local_dir: str  # on a laptop: the project's folder, used in place of the revision's files
+    path: str  # the dbt project within the source
+    files: dict[str, str]  # the SHA-256 of each of the revision's files in the store
+    profiles_dir: str  # default: the project's own profiles.yml
+    git_secret_dir: str  # the parse Job alone: the source's Secret, for private packages
+    git_url: str  # with git_secret_dir: its credentials are for this URL's host alone
+    secret_env: list[str]  # the variables whose values come from Secrets
+    target: str
+    vars: dict[str, Any]
+
+
+class Run(TypedDict):
+    key: str  # the run's folder in the store; the same when the Airflow run is cleared
+    invocation_id: str
+    started_at: str  # ISO 8601
+
+
+class Selection(TypedDict, total=False):
+    select: list[str]
+    exclude: list[str]
+    selector: str
+    indirect_selection: str
+
+
+class Request(TypedDict, total=False):
+    # parse:   the controller's Job: install packages, parse, store the revision's files
+    # start:   parse for the run, check it against the revision, run on-run-start, store slices
+    # nodes:   build `nodes` from their slices
+    # end:     run on-run-end with every result, store run_results.json
+    # whole:   start, nodes and end in one pod, for a plan that is one pack
+    # command: run `args` as a plain dbt command
+    action: Literal["parse", "start", "nodes", "end", "whole", "command"]
+    project: Project
+    run: Run
+    task: str  # the task's id in the plan, which names its results in the store
+    nodes: list[str]  # unique ids; a source stands for its freshness check
+    order: dict[str, list[str]]  # for a node, the others of `nodes` that must succeed before it
+    plan: dict[str, list[str]]  # start, end, whole: the nodes of every task
+    selection: Selection  # start, whole
+    states: dict[str, str]  # end: Airflow's state of each task of `plan` that is not "success"
+    args: list[str]  # command
+    target: str
+    threads: int
+    full_refresh: bool
+    event_time_start: str  # ISO 8601; for microbatch models
+    event_time_end: str
+    lineage: bool  # report each built relation's columns
+
+
+class Private(TypedDict, total=False):
+    """The part of a request that may hold secrets, and so stays out of the pod's spec."""
+
+    vars: dict[str, Any]  # over the project's
+    env: dict[str, str]
+    profile: dict[str, Any]  # one output of a profiles.yml, used in place of the project's
+    secrets: list[str]  # values to mask in all that the pod prints or stores
+    args: list[str]  # command: after the request's own
+
+
+class Result(TypedDict, total=False):
+    unique_id: str
+    status: str  # dbt's: success, pass, warn, fail, error, skipped, partial success, ...
+    message: str
+    file: str
+    seconds: float
+    rows_affected: int
+    failures: int
+    compiled_code: str
+    columns: list[list[str]]  # name and type, with `lineage`
+
+
+class Outcome(TypedDict, total=False):
+    """The last event, and also the container's termination message, so at most 4 KiB."""
+
+    ok: bool
+    message: str  # of a failure; its first line gives the node, its file and the cause
+    retry: bool  # whether trying again, with nothing changed, can help
+
+
+class Event(TypedDict, total=False):
+    result: Result
+    outcome: Outcome
+
+
+def to_arguments(request: Request) -> list[str]:
+    """The request as a container's arguments, in an alphabet that nothing expands."""
+    text = base64.b64encode(zlib.compress(json.dumps(request).encode())).decode()
+    return [text[at : at + _ARGUMENT_SIZE] for at in range(0, len(text), _ARGUMENT_SIZE)]
+
+
+def from_arguments(arguments: list[str]) -> Request:
+    request: Request = json.loads(zlib.decompress(base64.b64decode("".join(arguments))))
+    return request
