@@ -1,0 +1,18 @@
+"""Why a reconcile stopped. The type decides the retry; reason and message go into the status."""
+
+from kubedbt_core.errors import KubedbtError
+
+
+class Failure(KubedbtError):
+    def __init__(self, reason: str, message: str) -> None:
+        """`reason` is a condition's: one CamelCase word."""
+        super().__init__(message)
+        self.reason = reason
+
+
+class Permanent(Failure):
+    """Trying again cannot help until the spec, a Secret or the source changes."""
+
+
+class Transient(Failure):
+    """May pass by itself, so it is tried again with backoff."""
