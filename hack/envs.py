@@ -1,0 +1,87 @@
+"""Virtualenvs, made with uv from the pins in constraints/ and kept between runs.
+
+    python3 -m hack.envs          bring .venv up to date
+    python3 -m hack.envs --lock   resolve the pins again; delete a file first to upgrade it
+
+dbt never shares an environment with Airflow, nor a peer of the benchmarks with the tests.
+"""
+
+import hashlib
+import sys
+from pathlib import Path
+
+from hack.system import CACHE, ROOT, SetupError, lock, run
+
+UV = "uv==0.14.0"
+PINS = ROOT / "constraints"
+PYPROJECT = ROOT / "pyproject.toml"
+DBT_VERSIONS = ("1.8", "1.9", "1.10", "1.11", "1.12")
+DBT_DEFAULT = "1.11"
+
+_PROJECT = (PYPROJECT, "--all-extras", "--group", f"{PYPROJECT}:dev")
+
+
+def dbt(version: str = DBT_DEFAULT) -> Path:
+    """A virtualenv with that dbt-core, dbt-postgres and dbt-duckdb."""
+    return _ensure(CACHE / f"dbt-{version}", f"dbt-{version}")
+
+
+def dev() -> Path:
+    return _ensure(ROOT / ".venv", "dev", project=True)
+
+
+def oldest_airflow() -> Path:
+    """The project beside the oldest Airflow and Kubernetes provider that it allows."""
+    return _ensure(CACHE / "oldest-airflow", "oldest-airflow", project=True)
+
+
+def bench() -> Path:
+    """The project beside its peers."""
+    return _ensure(CACHE / "bench", "bench", project=True)
+
+
+def uv() -> Path:
+    home = CACHE / "uv"
+    with lock("uv"):
+        if not (home / "bin/uv").exists():
+            run(sys.executable, "-m", "venv", home)
+            run(home / "bin/pip", "install", "--quiet", UV)
+    return home / "bin/uv"
+
+
+def _ensure(home: Path, name: str, *, project: bool = False) -> Path:
+    pins = PINS / f"{name}.txt"
+    inputs = pins.read_text() + (f"{ROOT}{PYPROJECT.read_text()}" if project else "")
+    digest = hashlib.sha256(inputs.encode()).hexdigest()
+    stamp = home / "installed-from"
+    with lock(name):
+        if stamp.exists() and stamp.read_text() == digest:
+            return home
+        if not (home / "bin/python").exists():
+            run(uv(), "venv", "--clear", "--python", sys.executable, home)
+        wanted = ("-e", ROOT, "-r", *_PROJECT) if project else ("--no-deps",)
+        run(uv(), "pip", "install", "--python", home, "-r", pins, *wanted)
+        stamp.write_text(digest)
+    return home
+
+
+def _lock(name: str, requirements: str, *options: object) -> None:
+    pins = PINS / f"{name}.txt"
+    flags = ("--universal", "--python-version=3.11", "--no-header", "--no-annotate", "--quiet")
+    run(uv(), "pip", "compile", "-", *options, *flags, "-o", pins, input=requirements)
+
+
+def _lock_all() -> None:
+    for version in DBT_VERSIONS:
+        packages = f"dbt-core=={version}.*\ndbt-postgres\ndbt-duckdb"
+        _lock(f"dbt-{version}", packages, "--excludes", PINS / "dbt-excludes.in")
+    _lock("dev", "", *_PROJECT)
+    _lock("bench", "astronomer-cosmos", *_PROJECT, "-c", PINS / "dev.txt")
+    _lock("oldest-airflow", (PINS / "oldest-airflow.in").read_text(), *_PROJECT)
+
+
+if __name__ == "__main__":
+    try:
+        _lock_all() if "--lock" in sys.argv else dev()
+    except SetupError as error:
+        sys.exit(str(error))
