@@ -1,0 +1,291 @@
+"""One task's pod, from its creation to the last line of its log.
+
+The pod's name depends on the DAG and the task alone. So Kubernetes itself keeps two runs from
+building a node at once, and a retry finds the pod that a lost worker left.
+"""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+
+from kubedbt.failures import Retry
+from kubedbt_core.kube import Api, ApiError, Json, path_of
+from kubedbt_core.publication import GROUP
+from kubedbt_runner.protocol import PRIVATE_ENV, Outcome
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# Names the work that the pod does, so that only a try of the same work adopts it.
+WORK = f"{GROUP}/work"
+_PRIVATE = "kubedbt-private"
+_PRIVATE_DIR = "/var/run/kubedbt-private"
+# How long the API may be away before the task gives up, and leaves its pod to the next try.
+_OUTAGE_SECONDS = 300
+# How long to wait in these states, which seldom end by themselves.
+_PATIENCE = {
+    "InvalidImageName": 0,
+    "ErrImageNeverPull": 0,
+    "CreateContainerConfigError": 30,
+    "ImagePullBackOff": 60,
+}
+
+
+class Pod:
+    def __init__(self, api: Api, manifest: Json, startup_seconds: float) -> None:
+        self.name: str = manifest["metadata"]["name"]
+        self.namespace: str = manifest["metadata"]["namespace"]
+        self._api = api
+        self._manifest = manifest
+        self._startup_seconds = startup_seconds
+        self._path = path_of("pods", self.namespace, self.name)
+        self._pod: Json | None = None  # ours, as last seen
+
+    def start(self, private: bytes | None) -> None:
+        """Create or adopt the pod, and wait until its container has started."""
+        if private:
+            _mount_secret(self._manifest, f"{self.name}-{time.time_ns():x}")
+        self._pod = _patiently(self._claim)
+        if private:
+            _patiently(lambda: self._create_secret(private))
+        self._wait_for_start()
+
+    def find(self) -> None:
+        """Take up the pod that this task started before it was deferred."""
+        found = _patiently(lambda: self._api.find(self._path))
+        if found is None or not self._is_ours(found):
+            raise self._lost("was deleted")
+        self._pod = found
+
+    def lines(self) -> Iterator[str]:
+        """The container's log to its end, each line once however often the stream breaks."""
+        second, shown = b"", Counter[bytes]()  # the lines of the newest second
+        failing_since = None
+        ended = False
+        while True:
+            query = {"sinceTime": f"{second.decode()}Z"} if second else {}
+            again = shown.copy()
+            try:
+                for line in self._log(**query):
+                    failing_since = None
+                    if again[line]:
+                        again[line] -= 1
+                    elif ended or line.endswith(b"\n"):
+                        stamp, _, text = line.partition(b" ")
+                        if not stamp.endswith(b"Z"):  # the kubelet's own complaint
+                            continue
+                        if stamp[:19] > second:
+                            second, shown = stamp[:19], Counter()
+                        shown[line] += 1
+                        yield text.decode(errors="replace").rstrip("\r\n")
+            except ApiError as error:
+                # A silent log ends as a broken one does, so only a refusal counts.
+                failing_since = (failing_since or time.monotonic()) if error.status else None
+                if failing_since and time.monotonic() - failing_since > _OUTAGE_SECONDS:
+                    raise
+                if error.status in (401, 403):
+                    raise
+            if ended:
+                return
+            self._update(_patiently(lambda: self._api.find(self._path)))
+            ended = _has_ended(self._seen)
+            if not ended:
+                time.sleep(0.5)
+
+    def outcome(self) -> Outcome:
+        """How the pod ended, when its log does not say."""
+        status = self._seen["status"]
+        end = _state(self._seen).get("terminated", {})
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(end.get("message", ""), type=Outcome)
+        if end.get("reason") == "OOMKilled":
+            raise self._lost("ran out of memory. Raise the limit in its container_resources")
+        cause = status.get("message") or end.get("message") or end.get("reason") or "no cause given"
+        raise self._lost(f"ended with code {end.get('exitCode')} before dbt did: {cause.strip()}")
+
+    def close(self) -> None:
+        """Delete the pod, which cancels its queries if it still runs, and its Secret with it."""
+        if self._pod:
+            options = {"preconditions": {"uid": self._pod["metadata"]["uid"]}}
+            self._finish("DELETE", options)
+
+    def keep(self) -> None:
+        """Leave the pod to be looked at, until the task runs again."""
+        if self._pod:
+            self._finish("PATCH", {"metadata": {"annotations": {WORK: None}}})
+
+    @property
+    def _seen(self) -> Json:
+        assert self._pod
+        return self._pod
+
+    def _finish(self, method: str, body: Json) -> None:
+        try:
+            self._api.open(method, self._path, body)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                log.warning("Pod %s stays until this task runs again. %s", self.name, error)
+
+    def _claim(self) -> Json:
+        announced = False
+        while True:
+            try:
+                return self._api.call("POST", path_of("pods", self.namespace), self._manifest)
+            except ApiError as error:
+                if error.status != 409:
+                    raise
+            other = self._api.find(self._path)
+            if other is None:
+                continue
+            if self._is_ours(other) and not _was_lost(other):
+                log.info("Following pod %s, which an earlier try started.", self.name)
+                return other
+            never_started = not _has_started(other) and _age(other) > self._startup_seconds
+            if _has_ended(other) or never_started:
+                with suppress(ApiError):
+                    uid = other["metadata"]["uid"]
+                    self._api.open("DELETE", self._path, {"preconditions": {"uid": uid}})
+            elif not announced:
+                announced = True
+                log.info("Waiting for pod %s of an earlier try or another run.", self.name)
+            self._next_change(other, 10)
+
+    def _is_ours(self, pod: Json) -> bool:
+        work = pod["metadata"].get("annotations", {}).get(WORK)
+        return bool(work == self._manifest["metadata"]["annotations"][WORK])
+
+    def _create_secret(self, private: bytes) -> None:
+        """After the pod, which owns it from its first moment and waits for it to appear."""
+        pod = self._seen["metadata"]
+        owner = {"apiVersion": "v1", "kind": "Pod", "name": self.name, "uid": pod["uid"]}
+        for volume in self._seen["spec"]["volumes"]:
+            if volume["name"] == _PRIVATE:
+                secret = {
+                    "metadata": {
+                        "name": volume["secret"]["secretName"],
+                        "ownerReferences": [owner],
+                    },
+                    "immutable": True,
+                    "stringData": {"private.json": private.decode()},
+                }
+                try:
+                    self._api.open("POST", path_of("secrets", self.namespace), secret)
+                except ApiError as error:
+                    if error.status != 409:
+                        raise
+
+    def _wait_for_start(self) -> None:
+        deadline = time.monotonic() + self._startup_seconds
+        told = ""
+        while not _has_started(self._seen):
+            waiting = _state(self._seen).get("waiting", {})
+            if waiting.get("reason") in _PATIENCE:
+                deadline = min(deadline, time.monotonic() + _PATIENCE[waiting["reason"]])
+            notes = [waiting, *self._seen["status"].get("conditions", ())]
+            cause = next((each["message"] for each in notes if _is_trouble(each)), "")
+            if cause and cause != told:
+                log.warning("Pod %s has not started: %s", self.name, told := cause)
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise self._lost(f"did not start: {cause or self._last_warning()}")
+            self._update(_patiently(lambda: self._next_change(self._seen, min(left, 30))))  # noqa: B023
+
+    def _next_change(self, pod: Json, seconds: float) -> Json | None:
+        """The pod when it next changes, or after `seconds`; None once it is gone."""
+        watch = self._api.lines(
+            path_of("pods", self.namespace),
+            silence=seconds + 10,
+            watch="true",
+            fieldSelector=f"metadata.name={self.name}",
+            resourceVersion=pod["metadata"]["resourceVersion"],
+            timeoutSeconds=int(seconds) + 1,
+        )
+        with closing(watch):
+            event: Json = msgspec.json.decode(next(watch, b"{}"))
+        if event.get("type") == "MODIFIED":
+            changed: Json = event["object"]
+            return changed
+        return self._api.find(self._path)
+
+    def _update(self, pod: Json | None) -> None:
+        if pod is None or pod["metadata"]["uid"] != self._seen["metadata"]["uid"]:
+            raise self._lost("was deleted")
+        self._pod = pod
+        deleted_by = pod["metadata"].get("deletionTimestamp")
+        if deleted_by and _since(deleted_by) > 60:
+            raise self._lost("was deleted, and its node does not answer")
+
+    def _log(self, **query: str) -> Iterator[bytes]:
+        container = self._manifest["spec"]["containers"][0]["name"]
+        fixed = {"container": container, "follow": "true", "timestamps": "true"}
+        return self._api.lines(f"{self._path}/log", silence=60, **fixed, **query)
+
+    def _last_warning(self) -> str:
+        about = f"involvedObject.uid={self._seen['metadata']['uid']},type=Warning"
+        events = self._api.get(path_of("events", self.namespace), fieldSelector=about)["items"]
+        return str(events[-1]["message"]) if events else "startup_timeout_seconds have passed"
+
+    def _lost(self, what: str) -> Retry:
+        return Retry(f"Pod {self.namespace}/{self.name} {what.rstrip('.')}.")
+
+
+def _patiently(request: Callable[[], T]) -> T:
+    deadline = time.monotonic() + _OUTAGE_SECONDS
+    pause = 0.25
+    while True:
+        try:
+            return request()
+        except ApiError as error:
+            full = error.status == 403 and "exceeded quota" in str(error)
+            if not (error.passing or full) or time.monotonic() > deadline:
+                raise
+            log.warning("Trying again. %s", error)
+        time.sleep(pause := min(pause * 2, 10))
+
+
+def _mount_secret(manifest: Json, name: str) -> None:
+    container = manifest["spec"]["containers"][0]
+    additions: list[tuple[Json, str, Json]] = [
+        (manifest["spec"], "volumes", {"name": _PRIVATE, "secret": {"secretName": name}}),
+        (container, "volumeMounts", {"name": _PRIVATE, "mountPath": _PRIVATE_DIR}),
+        (container, "env", {"name": PRIVATE_ENV, "value": f"{_PRIVATE_DIR}/private.json"}),
+    ]
+    for holder, field, item in additions:
+        holder[field] = [*holder.get(field, ()), item]
+
+
+def _state(pod: Json) -> dict[str, Any]:
+    name = pod["spec"]["containers"][0]["name"]
+    statuses = pod["status"].get("containerStatuses", ())
+    return next((each["state"] for each in statuses if each["name"] == name), {})
+
+
+def _has_started(pod: Json) -> bool:
+    return "running" in _state(pod) or _has_ended(pod)
+
+
+def _has_ended(pod: Json) -> bool:
+    return "terminated" in _state(pod) or pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def _was_lost(pod: Json) -> bool:
+    """Deleted or evicted, so that it has no result worth adopting."""
+    return "deletionTimestamp" in pod["metadata"] or "reason" in pod["status"]
+
+
+def _is_trouble(note: Json) -> bool:
+    return bool(note.get("message")) and note.get("type", "PodScheduled") == "PodScheduled"
+
+
+def _age(pod: Json) -> float:
+    return _since(pod["metadata"]["creationTimestamp"])
+
+
+def _since(timestamp: str) -> float:
+    return (datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds()
