@@ -1,0 +1,97 @@
+"""Images for the embedded cluster: built by buildah, and handed to the node with no registry."""
+
+import json
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+from hack import cluster
+from hack.gitserver import Files, write_files
+from hack.system import ROOT, apt_install, lock, run
+
+BASE = "localhost/python-base:1"
+PAUSE = "localhost/pause:1"
+DBT = "localhost/kubedbt-dbt:1.11"
+CONTROLLER = "localhost/kubedbt-controller"
+
+_CERTIFICATES = "/etc/ssl/certs"
+
+
+def _exists(name: str) -> bool:
+    apt_install(*cluster.DEBIAN_PACKAGES)
+    return name in run("buildah", "images", "--format={{.Name}}:{{.Tag}}").split()
+
+
+def pause() -> str:
+    if not _exists(PAUSE):
+        container = run("buildah", "from", "scratch").strip()
+        run("buildah", "copy", container, shutil.which("catatonit"), "/pause")
+        run("buildah", "config", "--entrypoint", '["/pause", "-P"]', container)
+        run("buildah", "commit", "--rm", container, PAUSE)
+    return PAUSE
+
+
+def base() -> str:
+    """A Debian with Python, which stands in for python:3.11-slim."""
+    with lock("base-image"), tempfile.TemporaryDirectory() as folder:
+        if not _exists(BASE):
+            tar = Path(folder) / "base.tar"
+            packages = "--include=python3,python3-venv,python-is-python3,ca-certificates"
+            run("mmdebstrap", "--quiet", "--variant=apt", packages, "bookworm", tar)
+            container = run("buildah", "from", "scratch").strip()
+            run("buildah", "add", container, tar, "/")
+            run("buildah", "commit", "--rm", container, BASE)
+    return BASE
+
+
+def build(name: str, dockerfile: Path, context: Path = ROOT) -> str:
+    """Build on the base image, and return the new image's id."""
+    # A package mirror may have a private certificate authority, which this machine trusts.
+    trust = ("--volume", f"{_CERTIFICATES}:{_CERTIFICATES}:ro")
+    options = ("--layers", "--quiet", "--isolation=chroot", "--network=host", *trust)
+    source = ("--build-arg", f"BASE_IMAGE={base()}", "--file", dockerfile, context)
+    return run("buildah", "build", *options, "--tag", name, *source).split()[-1]
+
+
+def dbt() -> str:
+    build(DBT, ROOT / "docker/dbt.Dockerfile")
+    return DBT
+
+
+def controller() -> str:
+    """Its tag follows its content, so that a Helm upgrade restarts the pod only for new code."""
+    image = build(CONTROLLER, ROOT / "docker/controller.Dockerfile")
+    name = f"{CONTROLLER}:{image[:12]}"
+    run("buildah", "tag", image, name)
+    return name
+
+
+def derive(name: str, instructions: str, files: Files | None = None) -> str:
+    """Load the dbt image, changed by some Dockerfile instructions, as `localhost/<name>`."""
+    with tempfile.TemporaryDirectory() as folder:
+        context = Path(folder)
+        write_files(context, {"Dockerfile": f"FROM {DBT}\n{instructions}", **(files or {})})
+        build(f"localhost/{name}", context / "Dockerfile", context)
+    return load(f"localhost/{name}")
+
+
+def load(name: str) -> str:
+    """Give the node the layers that it lacks, and name the image by its digest too, as a pull does."""
+    layout = cluster.STATE / "images"
+    with lock("load-image"):
+        run("buildah", "push", "--quiet", "--disable-compression", name, f"oci:{layout}:last")
+        index = json.loads((layout / "index.json").read_text())
+        manifest = next(entry for entry in index["manifests"] if entry.get("annotations"))
+        names = (name, f"{name.rpartition(':')[0]}@{manifest['digest']}")
+        entries = [{**manifest, "annotations": {"io.containerd.image.name": n}} for n in names]
+        (layout / "index.json").write_text(json.dumps({**index, "manifests": entries}))
+        present = set(cluster.ctr("content", "list", "--quiet").split())
+        blobs = [p for p in layout.glob("blobs/sha256/*") if f"sha256:{p.name}" not in present]
+        with tarfile.open(layout / "import.tar", "w") as tar:
+            for path in [layout / "oci-layout", layout / "index.json", *blobs]:
+                tar.add(path, path.relative_to(layout))
+        (layout / "index.json").unlink()
+        cluster.ctr("images", "import", layout / "import.tar")
+        (layout / "import.tar").unlink()
+    return name
