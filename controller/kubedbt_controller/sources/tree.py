@@ -1,0 +1,163 @@
+"""A source's files, checked and packed. Every kind of source goes through here.
+
+Nothing is unpacked under the name that a source gives it: contents go into one nameless file and
+links are followed in memory, so no name or link can reach the controller's own files.
+"""
+
+import difflib
+import gzip
+import io
+import itertools
+import posixpath
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from kubedbt_controller.errors import Permanent
+from kubedbt_controller.sources.base import Limits
+
+# Linux's limits on a path, on one name in it, and on the links followed to resolve it.
+MAX_PATH, _MAX_NAME, _MAX_HOPS = 4095, 255, 40
+# Any fixed time will do that a zip file can also hold.
+_MTIME = 946_684_800
+_CHUNK = 1 << 20
+_PROJECT_FILE = "dbt_project.yml"
+
+
+class _File(NamedTuple):
+    offset: int
+    size: int
+    executable: bool
+
+
+def clean_name(name: str) -> str:
+    """The path that a name stands for, or "" for the root and for what Git keeps in `.git`."""
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if name.startswith("/") or ".." in parts:
+        raise _unsafe(name, "leads out of the source")
+    lengths = [len(part.encode(errors="surrogateescape")) for part in parts]
+    if "\0" in name or sum(lengths) + len(parts) > MAX_PATH or max([0, *lengths]) > _MAX_NAME:
+        raise _unsafe(name, "is too long or not valid as a file's name")
+    return "" if ".git" in parts else "/".join(parts)
+
+
+def _unsafe(name: str, why: str) -> Permanent:
+    return Permanent("UnsafeSource", f"The source's {name[:300]!r} {why}. Remove or replace it.")
+
+
+class Tree:
+    def __init__(self, spool: IO[bytes], limits: Limits) -> None:
+        self._spool = spool
+        self._limits = limits
+        self._entries: dict[str, _File | str] = {}  # a link is its target
+        self._files = self._size = 0
+
+    def reserve(self, size: int) -> None:
+        """Count a file before it is read, so that a source past a limit is refused at once."""
+        self._files += 1
+        self.grow(size)
+
+    def grow(self, size: int) -> None:
+        self._size += size
+        self._limits.check(files=self._files, size=self._size)
+
+    def add(self, name: str, stream: IO[bytes], size: int, *, executable: bool = False) -> None:
+        """Take the next `size` bytes of the stream. A later file replaces one of its name."""
+        file = _File(self._spool.tell(), size, executable)
+        while size:
+            chunk = stream.read(min(size, _CHUNK))
+            if not chunk:
+                raise EOFError(f"{name} is cut short")
+            size -= self._spool.write(chunk)
+        self._put(name, file)
+
+    def add_link(self, name: str, target: str) -> None:
+        if not target or "\0" in target or len(target) > MAX_PATH:
+            raise _unsafe(name, "is a link with no valid target")
+        self._put(name, target)
+
+    def add_copy(self, name: str, original: str) -> None:
+        """What a tar file calls a hard link."""
+        entry = self._entries.get(clean_name(original))
+        if entry is None:
+            raise _unsafe(name, "is a hard link to a file that is not in the source")
+        self.grow(entry.size if isinstance(entry, _File) else 0)
+        self._put(name, entry)
+
+    def write(self, out: Path, project_path: str) -> None:
+        self._check_shape()
+        self._check_project(project_path)
+        with (
+            out.open("wb") as raw,
+            gzip.GzipFile("", "wb", compresslevel=4, fileobj=raw, mtime=0) as zipped,
+            io.BufferedWriter(zipped, _CHUNK) as buffered,
+            tarfile.open(fileobj=buffered, mode="w", encoding="utf-8") as tar,
+        ):
+            for name, entry in sorted(self._entries.items()):
+                member = tarfile.TarInfo(name)
+                member.mtime = _MTIME
+                if isinstance(entry, str):
+                    member.type, member.linkname = tarfile.SYMTYPE, entry
+                else:
+                    member.size, member.mode = entry.size, 0o755 if entry.executable else 0o644
+                    self._spool.seek(entry.offset)
+                tar.addfile(member, self._spool)
+
+    def _put(self, name: str, entry: _File | str) -> None:
+        if path := clean_name(name):
+            self._entries[path] = entry
+
+    def _check_shape(self) -> None:
+        # In this order, whatever lies below a path comes right after it.
+        paths = sorted(path + "/" for path in self._entries)
+        for path, following in itertools.pairwise(paths):
+            if following.startswith(path):
+                raise _unsafe(path[:-1], "is both a folder and a file or link")
+        for path, entry in self._entries.items():
+            if isinstance(entry, str):
+                self._follow(path)
+
+    def _follow(self, path: str) -> str:
+        """Where a path ends up, as the kernel would resolve it in a pod."""
+        done: list[str] = []
+        ahead, hops = path.split("/")[::-1], 0
+        while ahead:
+            part = ahead.pop()
+            if part == "..":
+                if not done:
+                    raise _unsafe(path, "is a link that leads out of the source")
+                done.pop()
+            elif part not in ("", "."):
+                target = self._entries.get("/".join([*done, part]))
+                if not isinstance(target, str):
+                    done.append(part)
+                elif target.startswith("/"):
+                    raise _unsafe(path, "is a link that leads out of the source")
+                elif (hops := hops + 1) > _MAX_HOPS:
+                    raise _unsafe(path, "is a link that leads round in a loop")
+                else:
+                    ahead += target.split("/")[::-1]
+        return "/".join(done)
+
+    def _check_project(self, path: str) -> None:
+        if self._follow(f"{path}/{_PROJECT_FILE}") in self._entries:
+            return
+        found = [
+            posixpath.dirname(name) or "."
+            for name in self._entries
+            if posixpath.basename(name) == _PROJECT_FILE and "dbt_packages/" not in name
+        ]
+        nearest = " or ".join(f'"{n}"' for n in difflib.get_close_matches(path, found, cutoff=0))
+        advice = f"Set spec.source.path to {nearest}." if found else "It has none elsewhere either."
+        raise Permanent(
+            "ProjectNotFound", f'The source has no {_PROJECT_FILE} in "{path}". {advice}'
+        )
+
+
+@contextmanager
+def new_tree(cache_dir: Path, limits: Limits) -> Iterator[Tree]:
+    with tempfile.TemporaryFile(dir=cache_dir) as spool:
+        yield Tree(spool, limits)
