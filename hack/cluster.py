@@ -115,7 +115,8 @@ def start() -> None:
             start_new_session=True,
         )
     (STATE / "pid").write_text(str(supervisor.pid))
-    wait_for(lambda: supervisor.poll() is not None or is_up(), f"the API server; see {log.parent}", 400)
+    what = f"the API server; see {log.parent}"
+    wait_for(lambda: supervisor.poll() is not None or is_up(), what, 400)
     if not is_up():
         raise SetupError(f"The embedded cluster did not start:\n{log.read_text()}")
 

@@ -38,14 +38,24 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     owner: str = ""
     columns: tuple[Column, ...] = ()
     meta: dict[str, Any] = {}
+    imported: bool = False  # from an installed package
+    patch_path: str = ""  # the YAML file that describes it
+    config: int = 0  # its place in Graph.configs
+    access: str = ""
+    latest_version: str = ""
+    empty: bool = False  # a file with no code, which dbt lists and does not run
+    tested: bool = False
+    has_freshness: bool = False
+    test_name: str = ""  # a generic test's, such as not_null
+    column_name: str = ""
+    attached_node: str = ""  # the node that a generic test is written under
 
     @property
-    def operator_args(self) -> dict[str, Any]:
-        """The node's own task settings."""
-        own: dict[str, Any] = self.meta.get("kubedbt") or self.meta.get("cosmos", {}).get(
-            "operator_kwargs", {}
-        )
-        return own
+    def operator_args(self) -> Any:
+        """The node's own task settings, as its author wrote them: a mapping, if they are valid."""
+        cosmos = self.meta.get("cosmos")
+        theirs = cosmos.get("operator_kwargs") if isinstance(cosmos, dict) else None
+        return self.meta.get("kubedbt") or theirs or {}
 
 
 class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -54,9 +64,17 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     adapter: str
     dbt_version: str
     nodes: dict[str, Node]
-    # Where the warehouse is, for asset URIs: those of host, port, account and path that the
-    # profile has.
+    # Where the warehouse is, for asset URIs: those of host, port, account, path, database and
+    # schema that the profile has.
     warehouse: dict[str, str] = {}
+    configs: list[dict[str, Any]] = []  # each once, since most nodes share theirs
+    selectors: dict[str, Any] = {}  # the definitions of selectors.yml
+    default_selector: str = ""
+    indirect_selection: str = "eager"
+
+    @property
+    def dbt_release(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in self.dbt_version.split(".")[:2])
 
 
 def encode(graph: Graph) -> bytes:

@@ -39,6 +39,6 @@ class Task(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 class Plan(msgspec.Struct, frozen=True):
     # By id; every task comes after its upstream tasks.
     tasks: dict[str, Task]
-    # For each planned model, seed and snapshot: the fewest tasks whose success means that it is
-    # built and that its own tests have passed.
+    # For each node that is built or tested: the fewest tasks whose success means that it is built
+    # and that its own tests have passed.
     ready_after: dict[str, tuple[str, ...]]
