@@ -1,8 +1,10 @@
 """What the planner takes and gives."""
 
-from typing import Literal
+from typing import Any, Literal, get_args, get_type_hints
 
 import msgspec
+
+from kubedbt_core.errors import KubedbtError
 
 Kind = Literal["run", "test", "unit_test", "freshness", "pack"]
 
@@ -18,6 +20,25 @@ class Options(msgspec.Struct, frozen=True):
     # Unique ids of nodes that stay out of every pack, because a task outside the plan has an
     # edge to or from them.
     unpacked: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, **given: Any) -> "Options":
+        """From what people write: None for a default, and one string for a list of one."""
+        given = {key: value for key, value in given.items() if value is not None}
+        for key in given.keys() & {"select", "exclude", "pack"}:
+            words = [given[key]] if isinstance(given[key], str) else given[key]
+            is_mode = key == "pack" and words in (["auto"], ["all"])
+            given[key] = words[0] if is_mode else words
+        try:
+            return msgspec.convert(given, cls)
+        except msgspec.ValidationError as error:
+            key = str(error).rpartition("$.")[2].strip("`").partition("[")[0]
+            kind = get_type_hints(cls)[key]
+            choices = [
+                c for each in (kind, *get_args(kind)) for c in get_args(each) if isinstance(c, str)
+            ]
+            wanted = ", ".join(map(repr, choices)) if key != "pack" and choices else "text"
+            raise KubedbtError(f"{key}={given[key]!r} is not valid. It takes {wanted}.") from None
 
 
 class Task(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

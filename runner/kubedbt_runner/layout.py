@@ -10,7 +10,7 @@ SOURCE = "source.tar.gz"
 # previous revision's here as PREVIOUS_PACKAGES, if there is one.
 PACKAGES = "packages.tar.gz"
 PREVIOUS_PACKAGES = "previous-packages.tar.gz"
-# {"warehouse": {...}}: what the graph needs and the manifest lacks.
+# What the graph needs and the manifest lacks, and the edges that a run's parse is checked against.
 PARSE_INFO = "parse.json"
 MANIFEST = "manifest.json.gz"
 

@@ -74,6 +74,7 @@ class Request(TypedDict, total=False):
     event_time_start: str  # ISO 8601; for microbatch models
     event_time_end: str
     lineage: bool  # report each built relation's columns
+    resume: bool  # nodes, whole: keep what the previous try of this task built
 
 
 class Private(TypedDict, total=False):
@@ -95,7 +96,10 @@ class Result(TypedDict, total=False):
     rows_affected: int
     failures: int
     compiled_code: str
-    columns: list[list[str]]  # name and type, with `lineage`
+    # With `lineage`:
+    columns: list[list[str]]  # name and type
+    relations: dict[str, list[str]]  # database, schema and name, of the node and what it reads
+    warehouse: dict[str, str]
 
 
 class Outcome(TypedDict, total=False):
@@ -106,8 +110,17 @@ class Outcome(TypedDict, total=False):
     retry: bool  # whether trying again, with nothing changed, can help
 
 
+class Failure(Exception):
+    """Becomes the pod's outcome, with no traceback."""
+
+    def __init__(self, message: str, *, retry: bool = False) -> None:
+        super().__init__(message)
+        self.retry = retry
+
+
 class Event(TypedDict, total=False):
     result: Result
+    listed: str  # one line of `dbt ls`
     outcome: Outcome
 
 

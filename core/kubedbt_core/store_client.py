@@ -1,0 +1,80 @@
+"""Reading the store from outside the cluster's network, through the API server's service proxy."""
+
+import gzip
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import urllib3
+
+from kubedbt_core.errors import KubedbtError
+from kubedbt_core.kube import Api, ApiError, Json, path_of
+from kubedbt_core.publication import ProjectRef, Revision
+from kubedbt_runner import layout
+
+# The chart makes it in each namespace that Airflow is granted. It may do nothing but be itself.
+READER = "kubedbt-reader"
+_TIMEOUT = urllib3.Timeout(connect=3, read=120)
+
+
+def run_key(dag_id: str, run_id: str, group_id: str) -> str:
+    """The folder of one group's run in the store."""
+    names = [dag_id, *filter(None, [group_id]), run_id]
+    digest = hashlib.sha256("\0".join(names).encode()).hexdigest()[:8]
+    return ".".join(re.sub(r"[^A-Za-z0-9_-]", "-", name)[:70] for name in names) + f".{digest}"
+
+
+class StoreClient:
+    def __init__(self, api: Api, project: ProjectRef, revision: Revision) -> None:
+        self._api = api
+        self._project = project
+        self._service = revision.store_service
+        self._token = ""
+
+    def read(self, path: str) -> bytes | None:
+        headers = {layout.TOKEN_HEADER: self._reader_token()}
+        try:
+            answer = self._api.open(
+                "GET", f"{self._service}/{path}", headers=headers, timeout=_TIMEOUT
+            )
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+        if answer.headers.get(layout.DIGEST_HEADER) not in (
+            None,
+            hashlib.sha256(answer.data).hexdigest(),
+        ):
+            raise ApiError(502, f"{path} of DbtProject {self._project} does not match its digest.")
+        return answer.data
+
+    def list(self, folder: str) -> list[Json]:
+        entries: list[Any] = json.loads(self.read(f"{folder}/") or b"[]")
+        return entries
+
+    def download_artifacts(self, run: str, folder: Path) -> None:
+        stored = f"runs/{run}/{layout.ARTIFACTS}"
+        names = [Path(entry["name"]).name for entry in self.list(stored)]
+        if not names:
+            raise KubedbtError(f'DbtProject {self._project} keeps no artifacts of run "{run}".')
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            data = self.read(f"{stored}/{name}") or b""
+            (folder / name.removesuffix(".gz")).write_bytes(gzip.decompress(data))
+
+    def _reader_token(self) -> str:
+        if not self._token:
+            path = path_of("serviceaccounts", self._project.namespace, READER) + "/token"
+            spec = {"audiences": [layout.TOKEN_AUDIENCE], "expirationSeconds": 600}
+            try:
+                self._token = self._api.call("POST", path, {"spec": spec})["status"]["token"]
+            except ApiError as error:
+                if error.passing:
+                    raise
+                raise KubedbtError(
+                    f"Cannot read the store of DbtProject {self._project}: {error}. "
+                    f'List "{self._project.namespace}" in the chart\'s airflowAccess.'
+                ) from None
+        return self._token

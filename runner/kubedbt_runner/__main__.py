@@ -1,0 +1,57 @@
+"""The runner's entry: one request in its arguments, one outcome as its last line."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from kubedbt_runner import actions, output
+from kubedbt_runner.protocol import PRIVATE_ENV, Failure, Outcome, Private, from_arguments
+from kubedbt_runner.workspace import Workspace
+
+_TERMINATION_LOG = Path("/dev/termination-log")
+
+
+def main() -> None:
+    # dbt's imports make a million objects and no garbage. Long work turns the collector on again.
+    gc.disable()
+    signal.signal(signal.SIGTERM, _interrupt)
+    signal.signal(signal.SIGINT, _interrupt)
+    output.install()
+    outcome: Outcome = {"ok": True}
+    try:
+        request = from_arguments(sys.argv[1:])
+        path = os.environ.pop(PRIVATE_ENV, "")
+        private: Private = json.loads(Path(path).read_bytes()) if path else {}
+        actions.perform(Workspace(request, private))
+    except Failure as failure:
+        outcome = {"ok": False, "message": str(failure), "retry": failure.retry}
+    except KeyboardInterrupt:
+        outcome = {"ok": False, "message": "The pod was stopped before dbt ended.", "retry": True}
+    except Exception as error:
+        traceback.print_exc()
+        outcome = {"ok": False, "message": f"{type(error).__name__}: {error}", "retry": True}
+    outcome = output.shortened(outcome)
+    if _TERMINATION_LOG.exists():
+        with suppress(OSError):
+            _TERMINATION_LOG.write_text(json.dumps(outcome))
+    output.emit({"outcome": outcome})
+    # Taking dbt's objects apart one by one would add a third of a second.
+    os._exit(0 if outcome["ok"] else 1)
+
+
+def _interrupt(*_: object) -> None:
+    """dbt cancels its queries on Ctrl-C alone, and a second one would stop it from doing so."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Calling dbt in this process, as one part of a run that many pods share."""
+
+from __future__ import annotations
+
+import gc
+from datetime import datetime, timezone
+from typing import Any
+
+from kubedbt_runner.protocol import Failure, Run
+from kubedbt_runner.workspace import Workspace, dbt_version
+
+
+def load_dbt() -> None:
+    """Import dbt, which is most of what a small task costs."""
+    version = dbt_version()
+    if release() < (1, 8):
+        raise Failure(f"The image has dbt-core {version}, and kubedbt needs 1.8 or later.")
+    import dbt.cli.main
+    import dbt.task.build  # noqa: F401
+
+
+def release() -> tuple[int, ...]:
+    return tuple(int(part) for part in dbt_version().split(".")[:2])
+
+
+def collect_garbage() -> None:
+    """For work that is long enough to leave any."""
+    gc.freeze()
+    gc.set_threshold(200_000, 20, 100)
+    gc.enable()
+
+
+def invoke(space: Workspace, words: list[str], manifest: Any = None, last: Any = ()) -> Any:
+    """Returns dbt's answer, whether or not its nodes succeeded. `last` overrides our arguments."""
+    from dbt.cli.main import dbtRunner
+    from dbt.parser.manifest import ManifestLoader
+
+    # No later parse reads it, and it holds the values of environment variables.
+    ManifestLoader.write_manifest_for_partial_parse = lambda _: None
+    if "run" in space.request:
+        _pin(space.request["run"])
+    target = [] if words[0] in ("deps", "debug") else ["--target-path", str(space.target_dir)]
+    answer = dbtRunner(manifest=manifest).invoke([*words, *space.arguments(), *target, *last])
+    error = answer.exception
+    if isinstance(error, (Failure, KeyboardInterrupt)):
+        raise error
+    if error:
+        raise Failure(one_line(str(error) or repr(error)), retry=is_worth_retrying(error))
+    return answer
+
+
+def is_worth_retrying(error: BaseException) -> bool:
+    from dbt_common.exceptions import DbtDatabaseError, DbtRuntimeError
+
+    if isinstance(error, DbtDatabaseError):
+        return True
+    # Adapters raise the plain class for what their driver raises. Subclasses blame the project.
+    return type(error) is DbtRuntimeError or not type(error).__module__.startswith("dbt")
+
+
+def one_line(message: str) -> str:
+    """dbt gives an error's kind and file on one line, and its cause on the next."""
+    lines = [line.strip() for line in message.strip().splitlines() if line.strip()]
+    return "\n".join([": ".join(lines[:2]), *lines[2:]])
+
+
+def warehouse(config: Any) -> dict[str, str]:
+    """Where the profile points, with nothing that logs in."""
+    keys = ("host", "port", "account", "path", "database", "schema")
+    found = {key: getattr(config.credentials, key, None) for key in keys}
+    return {key: str(value).partition("?")[0] for key, value in found.items() if value}
+
+
+def _pin(run: Run) -> None:
+    """Give dbt the run's id and start time, in place of those that it makes for each call."""
+    from dbt import tracking
+    from dbt.cli import requires
+    from dbt_common import invocation
+
+    started_at = datetime.fromisoformat(run["started_at"]).astimezone(timezone.utc)
+
+    def set_id() -> None:
+        invocation._INVOCATION_ID = run["invocation_id"]
+        zone = getattr(invocation, "_INVOCATION_STARTED_AT", started_at).tzinfo
+        invocation._INVOCATION_STARTED_AT = started_at.replace(tzinfo=zone)
+
+    def set_start(*arguments: Any) -> None:
+        tracking.initialize_from_flags(*arguments)
+        tracking.active_user.run_started_at = started_at
+
+    requires.reset_invocation_id = set_id
+    requires.initialize_from_flags = set_start

@@ -1,0 +1,118 @@
+"""The Jinja variable `graph`, across pods.
+
+It is loaded only when a node reads it. Packages such as elementary also write to it, to pass notes
+from on-run-start to the nodes and on to on-run-end, so those notes travel from pod to pod.
+"""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+SECTIONS = frozenset(
+    {
+        *("nodes", "sources", "functions", "groups"),
+        *("exposures", "metrics", "semantic_models", "saved_queries"),
+    }
+)
+_TAG = "__kubedbt__"
+
+
+class LazyGraph(dict[str, Any]):
+    def __init__(self, load: Callable[[], dict[str, Any]]) -> None:
+        # The JSON encoder takes a dict with no keys of its own for an empty one.
+        super().__init__(nodes=None)
+        self._load: Callable[[], dict[str, Any]] | None = load
+        self._lock = threading.Lock()
+
+    def _fill(self) -> None:
+        with self._lock:
+            if self._load:
+                self.update(self._load())
+                self._load = None
+
+
+def _fill_first(name: str, *, by_key: bool) -> None:
+    plain = getattr(dict, name)
+
+    def method(self: LazyGraph, *arguments: Any) -> Any:
+        if not by_key or arguments[0] in SECTIONS:
+            self._fill()
+        return plain(self, *arguments)
+
+    setattr(LazyGraph, name, method)
+
+
+for _name in ("__getitem__", "__contains__", "get", "setdefault", "pop"):
+    _fill_first(_name, by_key=True)
+for _name in ("__iter__", "__len__", "__repr__", "__eq__", "keys", "values", "items", "copy"):
+    _fill_first(_name, by_key=False)
+LazyGraph.__bool__ = lambda _: True  # type: ignore[attr-defined]
+
+
+def notes_of(graph: dict[str, Any]) -> dict[str, Any]:
+    """What macros have added to the graph, as JSON."""
+    return {key: _encoded(value) for key, value in dict.items(graph) if key not in SECTIONS}
+
+
+def restore(graph: dict[str, Any], notes: dict[str, Any]) -> None:
+    graph.update(_decoded(notes))
+
+
+def changes(before: Any, after: Any) -> Any:
+    """What one pod added, for `merged` to add to what the others did."""
+    if _is_plain_dict(before) and _is_plain_dict(after):
+        return {
+            key: changes(before.get(key), value)
+            for key, value in after.items()
+            if key not in before or before[key] != value
+        }
+    if isinstance(before, list) and isinstance(after, list) and after[: len(before)] == before:
+        return after[len(before) :]
+    return after
+
+
+def merged(notes: Any, more: Any) -> Any:
+    if _is_plain_dict(notes) and _is_plain_dict(more):
+        notes.update({key: merged(notes.get(key), value) for key, value in more.items()})
+        return notes
+    return notes + more if isinstance(notes, list) and isinstance(more, list) else more
+
+
+def _is_plain_dict(value: Any) -> bool:
+    return isinstance(value, dict) and _TAG not in value
+
+
+def _encoded(value: Any) -> Any:
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, dict):
+        return {str(key): _encoded(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple, set)):
+        return [_encoded(each) for each in value]
+    if isinstance(value, (datetime.date, datetime.time, decimal.Decimal)):
+        return {_TAG: type(value).__name__, "value": str(value)}
+    if type(value).__module__.startswith("dbt.adapters.") and hasattr(value, "without_identifier"):
+        where = [type(value).__module__, type(value).__name__]
+        return {_TAG: "relation", "class": where, "value": value.to_dict(omit_none=True)}
+    return None if type(value).__name__.endswith("Undefined") else str(value)
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decoded(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    kind = value.get(_TAG)
+    if kind == "relation" and value["class"][0].startswith("dbt.adapters."):
+        module, name = value["class"]
+        return getattr(importlib.import_module(module), name).from_dict(value["value"])
+    if kind == "Decimal":
+        return decimal.Decimal(value["value"])
+    if kind in ("date", "time", "datetime"):
+        return getattr(datetime, kind).fromisoformat(value["value"])
+    return {key: _decoded(each) for key, each in value.items()}

@@ -1,0 +1,100 @@
+"""Everything that the pod prints: secrets masked, and events that no project's text can imitate."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from kubedbt_runner.protocol import EVENT_PREFIX, Event, Outcome
+
+MASK = "***"
+# Masking anything shorter would garble ordinary words, and give the value away by doing so.
+_SHORTEST_SECRET = 5
+# Kubernetes keeps 4 KiB of a termination message.
+_OUTCOME_BYTES = 3900
+# What a node is called and where it lives is public, even where a Secret holds the same word.
+_PUBLIC_KEYS = frozenset(
+    {
+        *("unique_id", "name", "fqn", "package_name", "resource_type", "source_name", "status"),
+        *("path", "original_file_path", "patch_path", "file", "depends_on", "attached_node"),
+        *("database", "schema", "alias", "identifier", "materialized", "relations", "warehouse"),
+        *("adapter_type", "project_name", "dbt_schema_version", "parent_map", "child_map"),
+    }
+)
+
+_secrets: list[str] = []
+_lock = threading.RLock()
+
+
+def hide(values: Iterable[str]) -> None:
+    lines = {line.strip() for value in values for line in value.splitlines()}
+    lines = {line for line in lines if len(line) >= _SHORTEST_SECRET}
+    escaped = {json.dumps(line)[1:-1] for line in lines}
+    _secrets[:] = sorted({*_secrets, *lines, *escaped}, key=len, reverse=True)
+
+
+def masked(value: Any, *, free_form: bool = False) -> Any:
+    if isinstance(value, str):
+        for secret in _secrets:
+            value = value.replace(secret, MASK)
+    elif isinstance(value, list):
+        return [masked(each, free_form=free_form) for each in value]
+    elif isinstance(value, dict):
+        return {
+            key: each
+            if key in _PUBLIC_KEYS and not free_form
+            else masked(each, free_form=free_form or key in ("meta", "vars", "kwargs"))
+            for key, each in value.items()
+        }
+    return value
+
+
+def masked_json(data: bytes) -> bytes:
+    if not any(secret.encode() in data for secret in _secrets):
+        return data
+    return json.dumps(masked(json.loads(data))).encode()
+
+
+def shortened(outcome: Outcome) -> Outcome:
+    """Masked first, so that the cut leaves no half of a secret."""
+    outcome = masked(outcome)
+    while len(json.dumps(outcome)) > _OUTCOME_BYTES:
+        message = outcome["message"][:_OUTCOME_BYTES]
+        outcome["message"] = message[: len(message) * 3 // 4] + " ..."
+    return outcome
+
+
+def emit(event: Event) -> None:
+    _print(EVENT_PREFIX + json.dumps(masked(event)))
+
+
+def install() -> None:
+    sys.stdout = sys.stderr = _Lines()
+
+
+def _print(line: str) -> None:
+    data = (line + "\n").encode(errors="replace")
+    with _lock:
+        while data:
+            data = data[os.write(1, data) :]
+
+
+class _Lines(io.TextIOBase):
+    """Writes whole lines only, so that an event never lands in the middle of one."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._partial = ""
+
+    def write(self, text: str) -> int:
+        with _lock:
+            *lines, self._partial = (self._partial + text).split("\n")
+            for line in lines:
+                _print((" " if line.startswith(EVENT_PREFIX) else "") + masked(line))
+        return len(text)

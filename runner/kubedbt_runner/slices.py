@@ -1,0 +1,186 @@
+"""A run's one parse, cut so that each task loads only what its nodes can reach.
+
+All of it is one zip file in the store, whose members' names start with the settings' key. So a pod
+with other settings finds nothing, and parses for itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kubedbt_runner import archives, invocation, profiles
+from kubedbt_runner.jinja_graph import LazyGraph
+from kubedbt_runner.protocol import Failure
+from kubedbt_runner.workspace import Workspace
+
+# The dbt releases on which the tests show that slices give what a whole parse gives.
+TESTED = {(1, 8), (1, 9), (1, 10), (1, 11), (1, 12)}
+_FILE = "slices.zip"
+_CUT = ("nodes", "sources", "unit_tests", "functions")
+_SHARED = ("macros", "metadata", "groups")
+# Only a parse reads these.
+_DROPPED = ("files", "env_vars", "docs", "disabled", "fixtures", "state_check", "flat_graph")
+
+
+def cut(
+    space: Workspace, config: Any, manifest: Any, plan: Mapping[str, list[str]]
+) -> bytes | None:
+    """Call it before dbt compiles anything, which changes the nodes."""
+    if invocation.release() not in TESTED:
+        return None
+    from dbt.contracts.graph.manifest import Manifest
+    from dbt.parser.manifest import extended_mashumaro_encoder as encode
+
+    kept = {
+        name: getattr(manifest, name)
+        for name in manifest.__dataclass_fields__
+        if not name.startswith("_") and name not in _DROPPED
+    }
+    whole = Manifest(**kept).to_msgpack(lambda data: data)
+    shared = {name: whole.pop(name) for name in _SHARED}
+    cutter = _Cutter(whole)
+    key, buffer = space.settings_key(), io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr(f"{key}/shared", encode(shared))
+        archive.writestr(f"{key}/whole", encode(whole))
+        archive.writestr(f"{key}/graph", encode(manifest.flat_graph))
+        archive.writestr(f"{key}/files", _pack(space, _unparsed_files(space, config, manifest)))
+        for task, nodes in plan.items():
+            archive.writestr(f"{key}/tasks/{task}", encode(cutter.slice(nodes)))
+            seeds = [manifest.nodes[each] for each in nodes if each.startswith("seed.")]
+            if seeds:
+                paths = [Path(seed.root_path, seed.original_file_path) for seed in seeds]
+                archive.writestr(f"{key}/seeds/{task}", _pack(space, map(Path.resolve, paths)))
+    return buffer.getvalue()
+
+
+def save(space: Workspace, data: bytes) -> None:
+    space.store.put(space.in_run(_FILE), data)
+
+
+class Slice:
+    """One task's part of the parse, or all of it when there is no task."""
+
+    def __init__(self, space: Workspace, task: str | None) -> None:
+        self._space = space
+        self._task = task
+        self._key = space.settings_key()
+        self._own = self._shared = b""
+
+    def download(self) -> bool:
+        """Whether there is one. It imports nothing of dbt, so it can run while dbt is imported."""
+        own = self._get(f"tasks/{self._task}" if self._task else "whole")
+        if own is None:
+            return False
+        self._own, self._shared = own, self._required("shared")
+        archives.unpack(self._required("files"), self._space.folder)
+        if any(each.startswith("seed.") for each in self._space.request.get("nodes", ())):
+            archives.unpack(self._required(f"seeds/{self._task}"), self._space.folder)
+        return True
+
+    def manifest(self) -> Any:
+        manifest = _manifest({**_decode(self._shared), **_decode(self._own)})
+        manifest.flat_graph = LazyGraph(lambda: _decode(self._required("graph")))
+        if self._task:
+            whole = functools.cache(lambda: _manifest(_decode(self._required("whole"))))
+            for name in ("ref", "source", "metric", "function"):
+                _look_further(manifest, f"resolve_{name}", whole)
+        return manifest
+
+    def _get(self, member: str) -> bytes | None:
+        return self._space.store.get(self._space.in_run(_FILE), f"{self._key}/{member}")
+
+    def _required(self, member: str) -> bytes:
+        data = self._get(member)
+        if data is None:
+            raise Failure(
+                "The run's parse left kubedbt's store while this task read it.", retry=True
+            )
+        return data
+
+
+class _Cutter:
+    def __init__(self, whole: dict[str, Any]) -> None:
+        self._sections = {key: name for name in _CUT for key in whole.get(name, ())}
+        self._nodes = {key: whole[name][key] for key, name in self._sections.items()}
+        self._by_name = defaultdict(list)
+        for key, node in self._nodes.items():
+            self._by_name[node["name"]].append(key)
+
+    def slice(self, own: list[str]) -> dict[str, Any]:
+        result: dict[str, Any] = defaultdict(dict)
+        compiled = list(own)
+        seen = set(own)
+        for key in compiled:
+            node = result[self._sections[key]][key] = self._nodes[key]
+            for other in self._reads(node):
+                result[self._sections[other]][other] = self._nodes[other]
+                # A unit test compiles its model, and any node compiles its ephemeral parents.
+                is_inlined = self._nodes[other].get("config", {}).get("materialized") == "ephemeral"
+                if other not in seen and (is_inlined or node["resource_type"] == "unit_test"):
+                    seen.add(other)
+                    compiled.append(other)
+        return dict(result)
+
+    def _reads(self, node: dict[str, Any]) -> Iterator[str]:
+        yield from (
+            each for each in node.get("depends_on", {}).get("nodes", ()) if each in self._nodes
+        )
+        for given in node.get("given", ()):
+            for name in re.findall(r"""['"]([^'"]+)['"]""", given["input"]):
+                yield from self._by_name.get(name, ())
+
+
+def _look_further(manifest: Any, method: str, whole: Any) -> None:
+    """dbt lets a macro name a source that the parse did not see, and so is in no slice."""
+    if own := getattr(manifest, method, None):
+        setattr(manifest, method, lambda *a, **k: own(*a, **k) or getattr(whole(), method)(*a, **k))
+
+
+def _decode(data: bytes) -> dict[str, Any]:
+    import msgpack
+    from dbt.parser.manifest import extended_msgpack_decoder
+
+    decoded: dict[str, Any] = msgpack.unpackb(
+        data, ext_hook=extended_msgpack_decoder, strict_map_key=False
+    )
+    return decoded
+
+
+def _manifest(data: dict[str, Any]) -> Any:
+    from dbt.contracts.graph.manifest import Manifest
+
+    return Manifest.from_msgpack(data, decoder=lambda same: same)
+
+
+def _pack(space: Workspace, paths: Iterable[Path]) -> bytes:
+    return archives.pack(() if space.is_local else paths, space.folder)
+
+
+def _unparsed_files(space: Workspace, config: Any, manifest: Any) -> Iterator[Path]:
+    """What dbt or an adapter may open while it runs a node."""
+    if config.credentials.type == "duckdb":  # Its SQL can read any file.
+        yield from archives.files_in(space.source_dir)
+    packages = (space.project_dir / config.packages_install_path).resolve()
+    parsed = {
+        (space.project_dir / file.path.original_file_path)
+        for file in manifest.files.values()
+        if file.project_name == config.project_name
+    }
+    own = archives.files_in(space.project_dir)
+    yield from (path for path in own if path not in parsed and packages not in path.parents)
+    for package in packages.glob("*"):
+        yield from [package] if package.is_symlink() else ()
+        yield from package.resolve().glob("*.y*ml")
+    # Such as a certificate that the profile names, elsewhere in the source.
+    for _, value in profiles.leaves(config.credentials.to_dict()):
+        path = space.project_dir / value if value.startswith("../") and len(value) < 256 else None
+        if path and path.is_file():
+            yield path.resolve()

@@ -1,0 +1,117 @@
+"""One pod's folders and settings: the revision's files, the environment and dbt's arguments."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from kubedbt_runner import archives, layout, output, profiles
+from kubedbt_runner.protocol import Failure, Private, Request
+from kubedbt_runner.store import open_store
+
+
+class Workspace:
+    def __init__(self, request: Request, private: Private) -> None:
+        self.request = request
+        self.private = private
+        self.project = project = request["project"]
+        self.store = open_store(project)
+        self.folder = Path(project["work_dir"])
+        self.is_local = "local_dir" in project
+        self.source_dir = Path(project.get("local_dir") or self.folder / "source")
+        self.project_dir = self.source_dir / project.get("path", ".")
+        self.target_dir = self.folder / "target"
+        self.target = request.get("target") or project.get("target")
+        self.vars = {**project.get("vars", {}), **private.get("vars", {})}
+        self.target_dir.mkdir(parents=True, exist_ok=True)
+        # Each pod would otherwise report itself to dbt Labs, and wait for the answer.
+        os.environ.setdefault("DBT_SEND_ANONYMOUS_USAGE_STATS", "false")
+        os.environ.update(private.get("env", {}))
+        output.hide(private.get("secrets", ()))
+
+    def in_run(self, path: str) -> str:
+        return f"runs/{self.request['run']['key']}/{path}"
+
+    def in_revision(self, name: str) -> str:
+        return f"revisions/{self.project['revision']}/{name}"
+
+    def revision_file(self, name: str) -> bytes:
+        data = self.store.get(self.in_revision(name))
+        wanted = self.project.get("files", {}).get(name)
+        if data is None or wanted not in (None, hashlib.sha256(data).hexdigest()):
+            what = "is missing from" if data is None else "has changed in"
+            message = f"{name} of revision {self.project['revision']} {what} kubedbt's store."
+            raise Failure(message, retry=True)
+        return data
+
+    def download(self, *, packages: bool = True) -> None:
+        if not self.is_local:
+            archives.unpack(self.revision_file(layout.SOURCE), self.source_dir)
+            if packages:
+                archives.unpack(self.revision_file(layout.PACKAGES), self.folder)
+
+    def settings_key(self) -> str:
+        """Equal for two pods whose parses would be equal."""
+        profile = self.private.get("profile", {})
+        settings = [
+            [self.request["run"]["invocation_id"], self.project["revision"], dbt_version()],
+            [self.target, self.vars, self.private.get("env"), self.request.get("full_refresh")],
+            # A connection may give each task a token of its own.
+            [pair for pair in profiles.leaves(profile) if not profiles.SECRET_KEY.search(pair[0])],
+        ]
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+
+    def arguments(self) -> list[str]:
+        """Those that every dbt command takes. Call it once the project's files are in place."""
+        os.chdir(self.project_dir)
+        words = ["--project-dir", str(self.project_dir), *self._profile_arguments()]
+        words += ["--log-path", str(self.folder / "logs"), "--log-level-file", "none"]
+        words += ["--no-use-colors", "--no-partial-parse"]
+        if self.vars:
+            words += ["--vars", json.dumps(self.vars, ensure_ascii=False)]
+        return words + ([f"--target={self.target}"] if self.target else [])
+
+    def _profile_arguments(self) -> list[str]:
+        given = self.project.get("profiles_dir")
+        folder = Path(given) if given else profiles.find(self.project_dir)
+        known = profiles.read_yaml(folder / profiles.FILE) if folder else {}
+        output.hide(profiles.secrets_of(known, self.project.get("secret_env", [])))
+        if folder and "profile" not in self.private:
+            return ["--profiles-dir", str(folder)]
+        if "profile" not in self.private and self.request["action"] != "parse":
+            raise Failure(
+                f"DbtProject {self.project['name']} has no {profiles.FILE}. "
+                "Give the DAG a conn_id, or set spec.profiles."
+            )
+        name = str(
+            profiles.read_yaml(self.project_dir / "dbt_project.yml").get("profile", "default")
+        )
+        # Models test `target.name`, so it stays what it was when the graph was parsed.
+        own: dict[str, Any] = known.get(name) or {}
+        target = self.target or str(own.get("target", "prod"))
+        chosen = self.private.get("profile") or profiles.placeholder()
+        if "{" in target:
+            target = _rendered(target)
+        written = profiles.write(self.folder / "profiles", name, target, chosen)
+        return ["--profiles-dir", str(written), f"--profile={name}"]
+
+
+def _rendered(template: str) -> str:
+    import jinja2.sandbox
+
+    environment = jinja2.sandbox.SandboxedEnvironment()
+    return environment.from_string(template).render(env_var=os.environ.get)
+
+
+def dbt_version() -> str:
+    try:
+        return metadata.version("dbt-core")
+    except metadata.PackageNotFoundError:
+        raise Failure(
+            "The image's Python has no dbt-core. Use an image with dbt-core 1.8 or later, "
+            "and name its dbt in spec.command if that is not on PATH."
+        ) from None
