@@ -4,10 +4,11 @@
 ARG BASE_IMAGE=python:3.11-slim
 FROM ${BASE_IMAGE}
 
-# `dbt deps` needs git for Git packages, and ssh for those behind an SSH URL.
+# `dbt deps` needs git for Git packages, and ssh, with a user that has a name, for SSH URLs.
 RUN apt-get update \
  && apt-get install -y --no-install-recommends git openssh-client \
- && rm -rf /var/lib/apt/lists/*
+ && rm -rf /var/lib/apt/lists/* \
+ && useradd --uid 65532 --home-dir /tmp --no-create-home dbt
 
 # Pods cannot write bytecode, so what is not compiled here is compiled again by every task. pip
 # compiles the packages, and the python images ship their standard library without bytecode.

@@ -77,7 +77,7 @@ def derive(name: str, instructions: str, files: Files | None = None) -> str:
 
 
 def load(name: str) -> str:
-    """Give the node the layers that it lacks, and name the image by its digest too, as a pull does."""
+    """Give the node the layers that it lacks, and name the image by digest too, as a pull does."""
     layout = cluster.STATE / "images"
     with lock("load-image"):
         run("buildah", "push", "--quiet", "--disable-compression", name, f"oci:{layout}:last")

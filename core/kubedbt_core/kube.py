@@ -76,6 +76,12 @@ class Api:
     def get(self, path: str, **query: object) -> Json:
         return self.call("GET", path, **query)
 
+    def metadata(self, path: str, **query: object) -> list[Json]:
+        """List objects without their contents."""
+        accept = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}
+        items = self.open("GET", path, query=query, headers=accept).json()["items"]
+        return [item["metadata"] for item in items or ()]
+
     def find(self, path: str) -> Json | None:
         try:
             return self.get(path)

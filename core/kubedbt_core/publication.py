@@ -59,6 +59,12 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+def owner_reference(project: ProjectRef, uid: str) -> Json:
+    """Makes Kubernetes delete an object along with its project."""
+    kind = {"apiVersion": f"{GROUP}/{VERSION}", "kind": "DbtProject"}
+    return {**kind, "name": project.name, "uid": uid}
+
+
 def revision_map_name(project: ProjectRef, revision: str) -> str:
     return f"{project.name}-revision-{revision}"
 
@@ -69,13 +75,13 @@ def graph_map_name(project: ProjectRef, graph: str, shard: int) -> str:
 
 def revision_map(project: ProjectRef, revision: Revision) -> Json:
     data = {"revision.json": msgspec.json.encode(revision).decode()}
-    return _config_map(project, revision_map_name(project, revision.name), data=data)
+    return config_map(project, revision_map_name(project, revision.name), data=data)
 
 
 def graph_maps(project: ProjectRef, encoded: bytes) -> list[Json]:
     shards = [encoded[at : at + _SHARD_SIZE] for at in range(0, len(encoded), _SHARD_SIZE)]
     return [
-        _config_map(
+        config_map(
             project,
             graph_map_name(project, digest(encoded), index),
             data={"shards": str(len(shards))},
@@ -108,7 +114,7 @@ def read_graph(api: Api, project: ProjectRef, graph: str) -> bytes:
     return encoded
 
 
-def _config_map(project: ProjectRef, name: str, **content: Json) -> Json:
+def config_map(project: ProjectRef, name: str, **content: Json) -> Json:
     labels = {PROJECT_LABEL: project.name}
     metadata = {"name": name, "namespace": project.namespace, "labels": labels}
     return {

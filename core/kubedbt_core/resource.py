@@ -117,7 +117,8 @@ class Gcs(Model):
             ("self == '' || self.trim().matches('^https?://[^/]')", "must be an http(s):// URL"),
         ),
     ] = ""
-    """The storage API's address, where it is not Google's public one."""
+    """The storage API's address, where it is not Google's public one. The controller's own
+    identity is never sent to it."""
     secret_ref: Reference | None = None
     """A Secret with a service account's JSON key in serviceaccount."""
 
@@ -248,6 +249,8 @@ class Publication(Model):
     revision: str
     graph: str
     """The digest of the revision's graph."""
+    shards: int = 1
+    """How many ConfigMaps hold it."""
     source: str
     """The source's version, such as main@sha1:..."""
     published_at: str
@@ -257,6 +260,8 @@ class Publication(Model):
     inputs: str = ""
     """A digest of everything that shaped the parse."""
     service_account: str = ""
+    runner: str = ""
+    """The ConfigMap of the revision's runner."""
     lost: bool | None = None
     """The revision's files are gone, and the source no longer gives the same bytes."""
 

@@ -151,6 +151,8 @@ class _Resolver:
                 limit = term.get(f"{key}_depth")
                 chosen |= _reach(named, edges, int(limit) if limit else -1)
         mode = "empty" if is_selector else term.get("indirect_selection", self._mode)
+        if mode == "empty" and self._graph.dbt_release < (1, 9):  # which then ignores + and @
+            chosen = named
         return self._with_tests(chosen, mode)
 
     def _selectors(self, pattern: str, depth: int) -> set[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import multiprocessing
 from datetime import datetime, timezone
 from typing import Any
 
@@ -15,6 +16,10 @@ def load_dbt() -> None:
     version = dbt_version()
     if release() < (1, 8):
         raise Failure(f"The image has dbt-core {version}, and kubedbt needs 1.8 or later.")
+    import dbt.mp_context
+
+    # dbt takes only locks from it, and those of "spawn" start a second Python to watch over them.
+    dbt.mp_context._MP_CONTEXT = multiprocessing.get_context("fork")
     import dbt.cli.main
     import dbt.task.build  # noqa: F401
 

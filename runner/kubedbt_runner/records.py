@@ -88,7 +88,9 @@ def of_run(space: Workspace, stored: Iterable[Stored]) -> list[Record]:
             elif state == "failed":
                 found.append(_made_up(node, "error", f"Task {task} failed before dbt reported."))
             else:
-                found.append(_made_up(node, "skipped", f"Task {task} was marked successful."))
+                found.append(
+                    _made_up(node, "skipped", f"Task {task} is green, and left no result.")
+                )
     return found
 
 

@@ -20,7 +20,7 @@ def edges(manifest: Any) -> dict[str, list[str]]:
     return {
         unique_id: sorted(set(node.depends_on_nodes))
         for unique_id, node in members(manifest).items()
-        if node.config.enabled
+        if getattr(node.config, "enabled", True)
     }
 
 

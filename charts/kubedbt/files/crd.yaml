@@ -96,7 +96,8 @@ spec:
                             .zip object
                           rule: self.trim().matches('^gs://[a-z0-9][a-z0-9._-]+(/.*)?$')
                       endpoint:
-                        description: The storage API's address, where it is not Google's public one.
+                        description: The storage API's address, where it is not Google's public one. The
+                          controller's own identity is never sent to it.
                         maxLength: 2048
                         type: string
                         x-kubernetes-validations:
@@ -366,6 +367,10 @@ spec:
                     graph:
                       description: The digest of the revision's graph.
                       type: string
+                    shards:
+                      default: 1
+                      description: How many ConfigMaps hold it.
+                      type: integer
                     source:
                       description: The source's version, such as main@sha1:...
                       type: string
@@ -380,6 +385,9 @@ spec:
                       description: A digest of everything that shaped the parse.
                       type: string
                     serviceAccount:
+                      type: string
+                    runner:
+                      description: The ConfigMap of the revision's runner.
                       type: string
                     lost:
                       type: boolean

@@ -29,5 +29,7 @@ def open_source(
     from kubedbt_controller.sources import gcs
 
     assert spec.gcs
-    client = gcs.connect(secret, ambient_identity=ambient_identity, endpoint=gcs_endpoint)
+    # A tenant's own endpoint must not be shown the controller's token.
+    lent = ambient_identity and not spec.gcs.endpoint
+    client = gcs.connect(secret, ambient_identity=lent, endpoint=spec.gcs.endpoint or gcs_endpoint)
     return gcs.GcsSource(client, spec.gcs.url, spec.path, cache_dir, limits)

@@ -1,0 +1,44 @@
+{{- define "kubedbt.airflowRules" }}
+- {apiGroups: [kubedbt.dev], resources: [dbtprojects], verbs: [get, list]}
+- {apiGroups: [""], resources: [configmaps], verbs: [get]}
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [""], resources: [pods/log, pods/status], verbs: [get]}
+- {apiGroups: [""], resources: [events], verbs: [list, watch]}
+- {apiGroups: [""], resources: [secrets], verbs: [create]}
+- {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [kubedbt-reader], verbs: [create]}
+{{- end }}
+{{- define "kubedbt.storeRules" }}
+- {apiGroups: [""], resources: [services/proxy], resourceNames: ["{{ . }}:http"], verbs: [get]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: ["{{ . }}-airflow"], verbs: [get]}
+{{- end }}
+{{- $name := include "kubedbt.name" . }}
+{{- $granted := dict }}
+{{- $everyone := list }}
+{{- range .Values.airflowAccess }}
+  {{- $subject := dict "kind" (empty .user | ternary "Group" "User") "name" (.user | default .group) }}
+  {{- with .serviceAccount }}
+    {{- $subject = dict "kind" "ServiceAccount" "namespace" (dir .) "name" (base .) }}
+  {{- end }}
+  {{- $everyone = append $everyone $subject }}
+  {{- range .namespaces }}
+    {{- $_ := set $granted . (append (get $granted . | default list) $subject) }}
+  {{- end }}
+{{- end }}
+# For the page in Airflow's UI, which may not list projects cluster-wide.
+apiVersion: v1
+kind: ConfigMap
+{{ include "kubedbt.metadata" (list . (printf "%s-airflow" $name) .Release.Namespace) }}
+data:
+  namespaces: {{ keys $granted | sortAlpha | join " " | quote }}
+{{- range $namespace, $subjects := $granted }}
+---
+# Airflow reads the store with this account's tokens. It has no other rights.
+apiVersion: v1
+kind: ServiceAccount
+{{ include "kubedbt.metadata" (list $ "kubedbt-reader" $namespace) }}
+automountServiceAccountToken: false
+{{ include "kubedbt.grant" (dict "root" $ "name" (printf "%s-airflow" $name) "namespace" $namespace "rules" (include "kubedbt.airflowRules" $) "subjects" $subjects) }}
+{{- end }}
+{{- with $everyone }}
+{{ include "kubedbt.grant" (dict "root" $ "name" (printf "%s-store-reader" $name) "namespace" $.Release.Namespace "rules" (include "kubedbt.storeRules" $name) "subjects" .) }}
+{{- end }}

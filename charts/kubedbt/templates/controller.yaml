@@ -1,0 +1,101 @@
+{{- $name := include "kubedbt.name" . }}
+{{- $metadata := include "kubedbt.metadata" (list . $name .Release.Namespace) }}
+{{- $settings := dict
+  "namespace" .Release.Namespace
+  "service" $name
+  "watchNamespaces" .Values.watch.namespaces
+  "excludeNamespaces" .Values.watch.exclude
+  "projectQuota" (mul .Values.store.projectQuotaMiB 1048576)
+  "gcsEndpoint" .Values.gcs.endpoint
+  "workloadIdentityNamespaces" .Values.gcs.workloadIdentityNamespaces
+  "logLevel" .Values.logLevel }}
+apiVersion: apps/v1
+kind: Deployment
+{{ $metadata }}
+spec:
+  # One at a time: it owns a ReadWriteOnce volume. Pods wait out its restart.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "kubedbt.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{ merge (include "kubedbt.selector" . | fromYaml) .Values.podLabels | toJson }}
+      annotations: {{ merge (dict) .Values.podAnnotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8081") | toJson }}
+    spec:
+      serviceAccountName: {{ $name }}
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
+      securityContext: {{ toJson .Values.podSecurityContext }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      affinity: {{ toJson .Values.affinity }}
+      priorityClassName: {{ quote .Values.priorityClassName }}
+      containers:
+        - name: controller
+          image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          env: {{ prepend .Values.env (dict "name" "KUBEDBT_SETTINGS" "value" (toJson $settings)) | toJson }}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: metrics, containerPort: 8081}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 1
+            failureThreshold: 180
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 20
+            timeoutSeconds: 15
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: {{ .Values.persistence.existingClaim | default $name | quote }}}
+        # Credentials lie here while one git command runs.
+        - name: tmp
+          emptyDir: {medium: Memory}
+---
+apiVersion: v1
+kind: Service
+{{ $metadata }}
+spec:
+  selector: {{- include "kubedbt.selector" . | nindent 4 }}
+  ports:
+    - {name: http, port: 80, targetPort: http}
+    - {name: metrics, port: 8081, targetPort: metrics}
+{{- if not .Values.persistence.existingClaim }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+{{ $metadata }}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: {{ quote .Values.persistence.size }}}}
+  {{- with .Values.persistence.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- with .Values.networkPolicy }}
+{{- if .enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ $metadata }}
+spec:
+  podSelector:
+    matchLabels: {{- include "kubedbt.selector" $ | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - {ports: [{port: http}], from: {{ toJson .storeFrom }}}
+    - {ports: [{port: metrics}], from: {{ toJson .metricsFrom }}}
+  egress: {{ .egress | default (list dict) | toJson }}
+{{- end }}
+{{- end }}

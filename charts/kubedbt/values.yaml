@@ -1,0 +1,66 @@
+# Built from docker/controller.Dockerfile. No registry has it yet: push it to your own.
+image:
+  repository: kubedbt-controller
+  tag: ""  # default: the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Who may run the projects of which namespaces. Each entry has one of serviceAccount
+# (namespace/name), user and group. The namespaces must exist.
+#   - serviceAccount: airflow/airflow-worker
+#     namespaces: [analytics]
+airflowAccess: []
+
+watch:
+  # With a list, the controller gets Roles in those namespaces and no cluster-wide access to them.
+  namespaces: []
+  # Left to another release of this chart.
+  exclude: []
+
+crds:
+  # The CRD is upgraded with the chart, and is kept when the chart is uninstalled.
+  install: true
+
+persistence:
+  size: 20Gi
+  storageClass: ""  # default: the cluster's
+  existingClaim: ""
+
+store:
+  # For one project's revisions, runs and docs.
+  projectQuotaMiB: 4096
+
+gcs:
+  # Projects in these namespaces read GCS as the controller when they name no Secret.
+  workloadIdentityNamespaces: []
+  endpoint: ""  # default: Google's
+
+serviceAccount:
+  annotations: {}  # such as iam.gke.io/gcp-service-account
+
+networkPolicy:
+  enabled: true
+  # Who may reach the store. Task pods and the API server must. Default: anyone, with a token.
+  storeFrom: []
+  metricsFrom: []
+  # Rules for where the controller may connect. Default: anywhere.
+  egress: []
+
+logLevel: INFO
+env: []  # such as HTTPS_PROXY
+resources:
+  requests: {cpu: 50m, memory: 256Mi}
+  limits: {memory: 2Gi}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""

@@ -1,0 +1,103 @@
+"""Wires kopf's watch, the store and the probes to the fleet.
+
+Only `on.event` is used. kopf's timers and change handlers would add a finalizer, and so make
+deleting a project hang whenever the controller is gone.
+"""
+
+import asyncio
+import logging
+import os
+import shutil
+from typing import Any
+
+import kopf
+import prometheus_client
+from aiohttp import web
+from kubernetes import client, config
+
+from kubedbt_controller import metrics, store
+from kubedbt_controller.access import Gate
+from kubedbt_controller.fleet import Fleet
+from kubedbt_controller.settings import Settings
+from kubedbt_core.kube import Api, ApiError
+from kubedbt_core.publication import GROUP, VERSION
+
+log = logging.getLogger("kubedbt_controller")
+
+_AUDIT_SECONDS = 60
+
+
+async def serve(settings: Settings) -> None:
+    config.load_config()
+    configuration = client.Configuration.get_default_copy()
+    configuration.connection_pool_maxsize = 64
+    api = Api(client.ApiClient(configuration))
+    fleet = Fleet(api, settings)
+    metrics.VOLUME_FREE.set_function(lambda: shutil.disk_usage(settings.data_dir).free)
+    kopf.on.login()(kopf.login_via_client)
+
+    @kopf.on.event(GROUP, VERSION, "dbtprojects")
+    async def observe(event: kopf.RawEvent, **_: Any) -> None:
+        fleet.observe(dict(event["object"]), deleted=event["type"] == "DELETED")
+
+    apps = {
+        settings.store_port: store.application(fleet, Gate(api)),
+        settings.probe_port: _probes(fleet),
+    }
+    for port, app in apps.items():
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        await web.TCPSite(runner, port=port).start()
+    auditing = asyncio.create_task(_audit(fleet))
+    await kopf.operator(
+        settings=_kopf_settings(),
+        standalone=True,
+        clusterwide=not settings.watch_namespaces,
+        namespaces=settings.watch_namespaces,
+    )
+    auditing.cancel()
+
+
+def _kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # It would need to list namespaces and CRDs.
+    settings.watching.connect_timeout = 10
+    settings.watching.server_timeout = 300
+    settings.watching.client_timeout = 330
+    return settings
+
+
+def _probes(fleet: Fleet) -> web.Application:
+    async def health(_: web.Request) -> web.Response:
+        if fleet.is_watch_stuck:
+            return web.Response(status=500, text="The watch on DbtProjects is stuck.")
+        return web.Response(text="ok")
+
+    async def measures(_: web.Request) -> web.Response:
+        return web.Response(body=prometheus_client.generate_latest(), content_type="text/plain")
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", health), web.get("/metrics", measures)])
+    return app
+
+
+async def _audit(fleet: Fleet) -> None:
+    while True:
+        try:
+            await asyncio.to_thread(fleet.audit)
+        except ApiError as error:  # A restart would not bring the API server back.
+            log.warning("%s", error)
+        await asyncio.sleep(_AUDIT_SECONDS)
+
+
+def main() -> None:
+    settings = Settings.model_validate_json(os.environ["KUBEDBT_SETTINGS"])
+    kopf.configure(log_format=kopf.LogFormat.JSON)
+    log.setLevel(settings.log_level)
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)
+    asyncio.run(serve(settings))
+
+
+if __name__ == "__main__":
+    main()

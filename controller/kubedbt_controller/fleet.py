@@ -1,0 +1,171 @@
+"""When each project is reconciled. Each has its own thread, so that none delays another."""
+
+import logging
+import random
+import shutil
+import threading
+import time
+
+from kubedbt_controller import metrics
+from kubedbt_controller.errors import Failure, Transient
+from kubedbt_controller.reconcile import Reconcile
+from kubedbt_controller.settings import Settings
+from kubedbt_controller.status import Reporter
+from kubedbt_controller.volume import Shelf
+from kubedbt_core.kube import Api, ApiError, Json
+from kubedbt_core.publication import GROUP, SYNC_ANNOTATION, VERSION, ProjectRef
+from kubedbt_core.resource import DbtProject, seconds
+
+log = logging.getLogger(__name__)
+
+_MAX_BACKOFF = 300
+_TIDY_SECONDS = 600
+
+
+class _Superseded(Exception):
+    """The spec changed, or the project is gone, while its parse was awaited."""
+
+
+class Member:
+    def __init__(self, api: Api, settings: Settings, project: DbtProject) -> None:
+        self.project = project  # as last seen by the watch
+        self.shelf = Shelf(
+            settings.data_dir / "projects" / project.metadata.uid, settings.project_quota
+        )
+        self.shelf.current = project.status.revision or ""
+        self._api, self._settings = api, settings
+        self._wake, self._changed = threading.Event(), threading.Event()
+        self._wanted: set[str] = set()
+        self._is_gone = False
+        threading.Thread(target=self._work, name=str(project.ref), daemon=True).start()
+
+    def update(self, project: DbtProject) -> None:
+        def request(of: DbtProject) -> tuple[int, str | None]:
+            return of.metadata.generation, of.metadata.annotations.get(SYNC_ANNOTATION)
+
+        before, self.project = self.project, project
+        if request(before) != request(project):
+            self._changed.set()
+            self._wake.set()
+
+    def want(self, revision: str) -> None:
+        if revision not in self._wanted:
+            self._wanted.add(revision)
+            self._wake.set()
+
+    def remove(self) -> None:
+        self._is_gone = True
+        self._changed.set()
+        self._wake.set()
+
+    def _work(self) -> None:
+        failures, tidied = 0, float("-inf")
+        while not self._is_gone:
+            began = time.monotonic()
+            tidy = self._changed.is_set() or began > tidied + _TIDY_SECONDS
+            tidied = began if tidy else tidied
+            self._wake.clear()
+            self._changed.clear()
+            wanted = set(self._wanted)
+            try:
+                failure = self._reconcile(wanted, tidy)
+            except _Superseded:
+                continue
+            metrics.reconciled(failure, time.monotonic() - began)
+            if isinstance(failure, Transient):
+                failures += 1
+                delay = min(2.0 ** min(failures, 10), 10 if wanted else _MAX_BACKOFF)
+            else:
+                self._wanted -= wanted
+                failures, delay = 0, seconds(self.project.spec.source.interval)
+            # The jitter spreads out projects that started together.
+            self._wake.wait(delay * random.uniform(0.9, 1))
+        shutil.rmtree(self.shelf.root, ignore_errors=True)
+
+    def _reconcile(self, wanted: set[str], tidy: bool) -> Failure | None:
+        try:
+            # The watch may not have shown our own last status yet.
+            project = DbtProject.model_validate(self._api.get(self.project.ref.path))
+            if (
+                project.metadata.uid != self.project.metadata.uid
+                or project.metadata.deletion_timestamp
+            ):
+                return None
+            try:
+                return Reconcile(self._api, self._settings, project, self.shelf, self._pause).run(
+                    wanted, tidy=tidy
+                )
+            except (ApiError, _Superseded):
+                raise
+            except Exception as error:
+                log.exception("Reconciling failed.", extra={"project": str(project.ref)})
+                failure = Transient("InternalError", f"{type(error).__name__}: {error}")
+                unchanged = DbtProject.model_validate(self._api.get(project.ref.path))
+                Reporter(self._api, unchanged).failed(failure)
+                return failure
+        except ApiError as error:
+            log.warning("%s", error, extra={"project": str(self.project.ref)})
+            return Transient("KubernetesError", str(error))
+
+    def _pause(self, seconds: float) -> None:
+        if self._changed.wait(seconds):
+            raise _Superseded
+
+
+class Fleet:
+    def __init__(self, api: Api, settings: Settings) -> None:
+        self.members: dict[ProjectRef, Member] = {}
+        self.is_watch_stuck = False
+        self._api, self._settings = api, settings
+        self._watched: dict[str, str] = {}  # each uid's resourceVersion
+        self._behind: set[tuple[str, str | None]] = set()
+        self._listed: set[ProjectRef] | None = None
+
+    def observe(self, body: Json, *, deleted: bool) -> None:
+        project = DbtProject.model_validate(body)
+        if not self._settings.watches(project.ref.namespace):
+            return
+        member = self.members.get(project.ref)
+        if member and (deleted or member.project.metadata.uid != project.metadata.uid):
+            self._remove(project.ref)
+            member = None
+        if deleted:
+            return
+        self._watched[project.metadata.uid] = body["metadata"]["resourceVersion"]
+        metrics.observe(project)
+        if member:
+            member.update(project)
+        else:
+            self.members[project.ref] = Member(self._api, self._settings, project)
+
+    def is_known_to_be_gone(self, ref: ProjectRef) -> bool:
+        return self._listed is not None and ref not in self._listed and not self._behind
+
+    def audit(self) -> None:
+        """Compare what the watch has shown with a listing, and drop what deleted projects left."""
+        folders = list((self._settings.data_dir / "projects").glob("*"))
+        members, watched = dict(self.members), dict(self._watched)
+        scopes = [f"/namespaces/{each}" for each in self._settings.watch_namespaces] or [""]
+        listed = [
+            each
+            for scope in scopes
+            for each in self._api.metadata(f"/apis/{GROUP}/{VERSION}{scope}/dbtprojects")
+            if self._settings.watches(each["namespace"])
+        ]
+        versions = {each["uid"]: each["resourceVersion"] for each in listed}
+        behind = {(uid, watched.get(uid)) for uid in versions if versions[uid] != watched.get(uid)}
+        # Behind twice, at the same version: a watch that is only slow would have moved.
+        self.is_watch_stuck, self._behind = bool(behind & self._behind), behind
+        self._listed = {ProjectRef(each["namespace"], each["name"]) for each in listed}
+        for ref, member in members.items():
+            if member.project.metadata.uid not in versions and self.members.get(ref) is member:
+                self._remove(ref)
+        for folder in folders:
+            if folder.name not in versions:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _remove(self, ref: ProjectRef) -> None:
+        if member := self.members.pop(ref, None):
+            self._watched.pop(member.project.metadata.uid, None)
+            member.remove()
+            metrics.forget(ref)

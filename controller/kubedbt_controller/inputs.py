@@ -1,0 +1,77 @@
+"""The Secrets and ConfigMaps that a project's spec names, and the digest that names a revision."""
+
+import base64
+import json
+from typing import NamedTuple
+
+from kubedbt_controller.errors import Permanent, Transient
+from kubedbt_core.kube import Api, Json, path_of
+from kubedbt_core.publication import digest
+from kubedbt_core.resource import DbtProject, Reference
+
+_PROFILES = "profiles.yml"
+# These say when to parse and what to keep. The source's version stands for `source`.
+_NOT_PARSED = {"source", "suspend", "retention", "parse_timeout"}
+
+
+class Inputs(NamedTuple):
+    source_secret: dict[str, bytes]
+    source_secret_version: str
+    secret_env: list[str]
+    # Versions stand for contents, so that no published digest is a digest of a password.
+    versions: dict[str, str]
+
+    def digest(self, project: DbtProject, *more: str) -> str:
+        spec = project.spec.model_dump(mode="json", exclude=_NOT_PARSED, exclude_defaults=True)
+        parts = [project.metadata.uid, spec, project.spec.source.path, self.versions, more]
+        return digest(json.dumps(parts, sort_keys=True).encode())
+
+
+def read_inputs(api: Api, project: DbtProject) -> Inputs:
+    spec = project.spec
+    found: dict[str, Json] = {}
+
+    def read(kind: str, reference: Reference, field: str, key: str = "") -> dict[str, str]:
+        path = path_of(f"{kind.lower()}s", project.ref.namespace, reference.name)
+        if path not in found:
+            found[path] = api.find(path) or {}
+        data = {**found[path].get("data", {}), **found[path].get("binaryData", {})}
+        what = f'{kind} "{reference.name}", which spec.{field} names,'
+        if not getattr(reference, "optional", False):
+            if not found[path]:
+                # Often it is applied a moment after the project.
+                raise Transient(f"{kind}NotFound", f"{what} is not in {project.ref.namespace}.")
+            if key and key not in data:
+                keys = ", ".join(sorted(data)) or "none"
+                raise Permanent(f"Invalid{kind}", f'{what} has no key "{key}". Its keys: {keys}.')
+        return data
+
+    secret_env = []
+    if spec.profiles and spec.profiles.secret_ref:
+        read("Secret", spec.profiles.secret_ref, "profiles", _PROFILES)
+    if spec.profiles and spec.profiles.config_map_ref:
+        read("ConfigMap", spec.profiles.config_map_ref, "profiles", _PROFILES)
+    for variable in spec.env:
+        if variable.value_from and (key := variable.value_from.secret_key_ref):
+            read("Secret", key, "env", key.key)
+            secret_env.append(variable.name)
+        if variable.value_from and (key := variable.value_from.config_map_key_ref):
+            read("ConfigMap", key, "env", key.key)
+    for each in spec.env_from:
+        if each.secret_ref:
+            secret_env += [
+                (each.prefix or "") + name for name in read("Secret", each.secret_ref, "envFrom")
+            ]
+        if each.config_map_ref:
+            read("ConfigMap", each.config_map_ref, "envFrom")
+    versions = {path: _version(each) for path, each in found.items()}
+    if not (reference := spec.source.secret_ref):
+        return Inputs({}, "", sorted(secret_env), versions)
+    # The source's credentials shape no parse, and some are replaced every hour.
+    secret = {k: base64.b64decode(v) for k, v in read("Secret", reference, "source").items()}
+    version = _version(found[path_of("secrets", project.ref.namespace, reference.name)])
+    return Inputs(secret, version, sorted(secret_env), versions)
+
+
+def _version(found: Json) -> str:
+    return str(found.get("metadata", {}).get("resourceVersion", ""))

@@ -1,0 +1,49 @@
+"""A project's ConfigMaps: written before the status names them, and deleted after it stops."""
+
+from contextlib import suppress
+
+from kubedbt_core.kube import Api, ApiError, Json, path_of
+from kubedbt_core.publication import (
+    PROJECT_LABEL,
+    graph_map_name,
+    owner_reference,
+    revision_map_name,
+)
+from kubedbt_core.resource import DbtProject, Publication
+
+
+def create(api: Api, project: DbtProject, config_map: Json) -> None:
+    """An equal one is left alone, since Airflow may be reading it."""
+    owners = [owner_reference(project.ref, project.metadata.uid)]
+    config_map["metadata"]["ownerReferences"] = owners
+    path = path_of("configmaps", project.ref.namespace, config_map["metadata"]["name"])
+    if old := api.find(path):
+        is_equal = all(old.get(key) == config_map.get(key) for key in ("data", "binaryData"))
+        if is_equal and old["metadata"].get("ownerReferences") == owners:
+            return
+        api.open("DELETE", path)
+    api.open("POST", path_of("configmaps", project.ref.namespace), config_map)
+
+
+def existing(api: Api, project: DbtProject) -> set[str]:
+    selector = f"{PROJECT_LABEL}={project.ref.name}"
+    found = api.metadata(path_of("configmaps", project.ref.namespace), labelSelector=selector)
+    uid = project.metadata.uid
+    return {
+        each["name"] for each in found if uid in [o["uid"] for o in each.get("ownerReferences", ())]
+    }
+
+
+def named_by(project: DbtProject, publication: Publication) -> set[str]:
+    shards = (
+        graph_map_name(project.ref, publication.graph, at) for at in range(publication.shards)
+    )
+    return {revision_map_name(project.ref, publication.revision), publication.runner, *shards}
+
+
+def delete_unused(api: Api, project: DbtProject, names: set[str]) -> None:
+    for name in names.difference(
+        *(named_by(project, each) for each in project.status.publications)
+    ):
+        with suppress(ApiError):
+            api.open("DELETE", path_of("configmaps", project.ref.namespace, name))

@@ -1,0 +1,161 @@
+"""The one pod template that a revision's parse Job and all of its tasks start from."""
+
+import base64
+from functools import cache
+from typing import Any
+
+from kubedbt_controller.settings import Settings
+from kubedbt_core import launch
+from kubedbt_core.kube import Json
+from kubedbt_core.publication import PROJECT_LABEL, ProjectRef, config_map, digest
+from kubedbt_core.resource import DbtProject
+from kubedbt_runner import layout
+from kubedbt_runner.protocol import Project
+
+CONTAINER = "base"
+# One volume, since the kubelet takes its time over each. The profiles' keys lie at its top.
+_MOUNT = "/etc/kubedbt"
+_RUNNER, _TOKEN = ".kubedbt/runner.pyz", ".kubedbt/token"
+GIT_SECRET_DIR = "/etc/kubedbt-git"
+_USER = 65532
+
+
+@cache
+def runner_digest() -> str:
+    return digest(launch.zipapp())[:12]
+
+
+def runner_name(ref: ProjectRef) -> str:
+    return f"{ref.name}-runner-{runner_digest()}"
+
+
+def runner_map(ref: ProjectRef) -> Json:
+    content = {"runner.pyz": base64.b64encode(launch.zipapp()).decode()}
+    return config_map(ref, runner_name(ref), binaryData=content)
+
+
+def job_name(ref: ProjectRef, revision: str) -> str:
+    return f"{ref.name[:44].rstrip('.-')}-parse-{revision}"
+
+
+def runner_settings(
+    project: DbtProject, revision: str, secret_env: list[str], settings: Settings
+) -> Project:
+    spec = project.spec
+    result: Project = {
+        "name": str(project.ref),
+        "revision": revision,
+        "store": f"{settings.store_url}/{project.ref}",
+        "token_file": f"{_MOUNT}/{_TOKEN}",
+        "work_dir": "/tmp/kubedbt",
+        "path": spec.source.path,
+        "secret_env": secret_env,
+        "vars": spec.vars,
+    }
+    if spec.profiles:
+        result["profiles_dir"] = _MOUNT
+    if spec.target:
+        result["target"] = spec.target
+    return result
+
+
+def template(project: DbtProject) -> Json:
+    """It passes the `restricted` Pod Security level, unless spec.podTemplate says otherwise."""
+    spec = project.spec
+    token = {"audience": layout.TOKEN_AUDIENCE, "path": _TOKEN, "expirationSeconds": 3600}
+    runner = {"name": runner_name(project.ref), "items": [{"key": "runner.pyz", "path": _RUNNER}]}
+    sources: list[Json] = [{"serviceAccountToken": token}, {"configMap": runner}]
+    if spec.profiles:
+        sources += [
+            {kind.removesuffix("Ref"): name} for kind, name in spec.profiles.to_json().items()
+        ]
+    container = {
+        "name": CONTAINER,
+        "image": spec.image,
+        "command": launch.command(spec.command, f"{_MOUNT}/{_RUNNER}"),
+        "env": merged([{"name": "HOME", "value": "/tmp"}], [each.to_json() for each in spec.env]),
+        "envFrom": [each.to_json() for each in spec.env_from],
+        "volumeMounts": [
+            {"name": "kubedbt", "mountPath": _MOUNT, "readOnly": True},
+            {"name": "tmp", "mountPath": "/tmp"},
+        ],
+        "resources": {"requests": {"cpu": "50m", "memory": "192Mi"}},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    pod = {
+        "containers": [container],
+        "serviceAccountName": spec.service_account_name or "default",
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "volumes": [
+            {"name": "kubedbt", "projected": {"sources": sources}},
+            {"name": "tmp", "emptyDir": {}},
+        ],
+    }
+    fixed = {
+        "metadata": {"labels": {PROJECT_LABEL: project.ref.name}},
+        "spec": {"restartPolicy": "Never"},
+    }
+    result: Json = merged(merged({"spec": pod}, spec.pod_template), fixed)
+    return result
+
+
+def with_container(pod: Json, **fields: Any) -> Json:
+    result: Json = merged(pod, {"spec": {"containers": [{"name": CONTAINER, **fields}]}})
+    return result
+
+
+def pinned(pod: Json, image_id: str) -> Json:
+    """With the image that the parse ran in, where the node says what it pulled.
+
+    An image that was loaded into the node, as by kind, has no name that could be pulled again.
+    """
+
+    def repository(image: str) -> str:
+        return image.partition("@")[0].rpartition("/")[2].partition(":")[0]
+
+    image = pod["spec"]["containers"][0]["image"]
+    if "@" in image or "@" not in image_id or repository(image) != repository(image_id):
+        return pod
+    name = f"{image}@{image_id.rpartition('@')[2]}"
+    return with_container(
+        pod,
+        image=name,
+        imagePullPolicy=pod["spec"]["containers"][0].get("imagePullPolicy", "IfNotPresent"),
+    )
+
+
+def merged(base: Any, over: Any) -> Any:
+    """As `kubectl patch` merges: lists of named things by name, and null removes."""
+    if isinstance(base, dict) and isinstance(over, dict):
+        both = base | {key: merged(base.get(key), value) for key, value in over.items()}
+        return {key: value for key, value in both.items() if value is not None}
+    if isinstance(base, list) and isinstance(over, list) and all(map(_is_named, base + over)):
+        named = {_identity(each): each for each in base}
+        for each in over:
+            is_variable = "value" in each or "valueFrom" in each
+            named[_identity(each)] = (
+                each if is_variable else merged(named.get(_identity(each)), each)
+            )
+        return list(named.values())
+    return over
+
+
+def _is_named(item: Any) -> bool:
+    return isinstance(item, dict) and isinstance(item.get("name"), str)
+
+
+def _identity(item: Json) -> str:
+    # One volume may be mounted in several places.
+    return str(item.get("mountPath", item["name"]))

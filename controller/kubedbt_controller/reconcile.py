@@ -1,0 +1,273 @@
+"""One pass over one project: resolve its source, fetch it, parse it, publish it.
+
+The controller may die after any line, so each step can be done again, and nothing is visible until
+the one status update that publishes.
+"""
+
+import gzip
+import io
+import json
+import threading
+from collections.abc import Callable
+from typing import cast
+
+from kubedbt_controller import maps, pods, retention
+from kubedbt_controller.errors import Failure, Permanent, Transient
+from kubedbt_controller.inputs import read_inputs
+from kubedbt_controller.job import ParseJob
+from kubedbt_controller.settings import Settings
+from kubedbt_controller.sources import Source, Version, open_source
+from kubedbt_controller.status import Reporter, now
+from kubedbt_controller.volume import Shelf
+from kubedbt_core import graph as graphs
+from kubedbt_core.errors import KubedbtError
+from kubedbt_core.kube import Api, ApiError, Json
+from kubedbt_core.manifest import to_graph
+from kubedbt_core.publication import (
+    SYNC_ANNOTATION,
+    Revision,
+    digest,
+    graph_maps,
+    read_revision,
+    revision_map,
+)
+from kubedbt_core.resource import DbtProject, FailedAttempt, Publication
+from kubedbt_runner import layout
+from kubedbt_runner.protocol import Project
+
+# What task pods read. Their digests are part of the revision.
+_FILES = (layout.SOURCE, layout.PACKAGES, layout.PARSE_INFO)
+_MAX_MANIFEST = 512 << 20
+# A large manifest takes a few times its size in memory, for a few seconds.
+_one_manifest_at_a_time = threading.Lock()
+
+
+class Reconcile:
+    def __init__(
+        self,
+        api: Api,
+        settings: Settings,
+        project: DbtProject,
+        shelf: Shelf,
+        pause: Callable[[float], None],
+    ) -> None:
+        self._api, self._settings, self._shelf, self._pause = api, settings, shelf, pause
+        self._project, self._status = project, project.status
+        self._reporter = Reporter(api, project)
+
+    def run(self, wanted: set[str], *, tidy: bool) -> Failure | None:
+        """`wanted` are revisions that pods wait for, whose files the store lacks."""
+        requested = self._project.metadata.annotations.get(SYNC_ANNOTATION)
+        if requested != self._status.last_handled_reconcile_at:
+            self._status.failed_attempt = None
+        failure = None
+        try:
+            self._inputs = read_inputs(self._api, self._project)
+            self._restore(wanted, check_maps=tidy)
+            published = not self._project.spec.suspend and self._sync()
+            self._status.last_handled_reconcile_at = requested
+            self._report_success()
+            tidy |= published
+        except (Failure, ApiError) as error:
+            failure = (
+                error if isinstance(error, Failure) else Transient("KubernetesError", str(error))
+            )
+            self._status.last_handled_reconcile_at = requested
+            self._reporter.failed(failure)
+        if tidy and not isinstance(failure, Transient):
+            self._tidy()
+        return failure
+
+    def _sync(self) -> bool:
+        """Whether a revision was published."""
+        source = self._source()
+        version = source.resolve()
+        inputs = self._inputs.digest(
+            self._project, version.id, pods.runner_digest(), self._settings.store_url
+        )
+        attempt = digest(f"{inputs} {self._inputs.source_secret_version}".encode())
+        failed = self._status.failed_attempt
+        if failed and failed.inputs == attempt:
+            raise Permanent(failed.reason, failed.message)
+        self._status.failed_attempt = None
+        alike = [each for each in self._status.publications if each.inputs == inputs]
+        publication = next((each for each in alike if not each.lost), None)
+        if publication and publication.revision == self._status.revision:
+            publication.source = version.label
+            return False
+        try:
+            # A lost revision keeps its name, so its successor needs another.
+            name = digest(" ".join([inputs, *(each.revision for each in alike)]).encode())[:12]
+            publication = publication or self._make(name, inputs, source, version)
+        except Permanent as error:
+            message = f"{_short(version.label)}: {error}"
+            self._status.failed_attempt = FailedAttempt(
+                inputs=attempt, reason=error.reason, message=message
+            )
+            raise Permanent(error.reason, message) from None
+        self._publish(publication, version)
+        return True
+
+    def _make(self, name: str, inputs: str, source: Source, version: Version) -> Publication:
+        project = self._project
+        if not self._status.condition("Reconciling"):
+            self._reporter.report("working", "Parsing", f"Parsing {_short(version.label)}.")
+        self._fetch(name, source, version)
+        pod = pods.template(project)
+        settings = pods.runner_settings(project, name, self._inputs.secret_env, self._settings)
+        maps.create(self._api, project, pods.runner_map(project.ref))
+        image = self._parse(name, pod, settings)
+        encoded, models = self._graph(name)
+        settings["files"] = {file: self._digest(name, file) for file in _FILES}
+        revision = Revision(
+            name=name,
+            graph=digest(encoded),
+            source=version.label,
+            pod=pods.pinned(pod, image),
+            project=dict(settings),
+            store_service=f"{self._settings.store_proxy}/{project.ref}",
+            browse_url=version.browse_url,
+        )
+        shards = graph_maps(project.ref, encoded)
+        for config_map in [*shards, revision_map(project.ref, revision)]:
+            maps.create(self._api, project, config_map)
+        return Publication(
+            revision=name,
+            graph=revision.graph,
+            shards=len(shards),
+            source=version.label,
+            published_at="",
+            models=models,
+            source_id=version.id,
+            inputs=inputs,
+            service_account=pod["spec"]["serviceAccountName"],
+            runner=pods.runner_name(project.ref),
+        )
+
+    def _source(self) -> Source:
+        return open_source(
+            self._project.spec.source,
+            self._inputs.source_secret,
+            self._shelf.root / "cache",
+            ambient_identity=self._project.ref.namespace
+            in self._settings.workload_identity_namespaces,
+            gcs_endpoint=self._settings.gcs_endpoint,
+        )
+
+    def _fetch(self, name: str, source: Source, version: Version, expected: str = "") -> None:
+        path = f"revisions/{name}/{layout.SOURCE}"
+        if self._shelf.digest(path):
+            return
+        self._shelf.make_room(path, 0)
+        aside = f"incoming/{name}/{layout.SOURCE}"
+        with self._shelf.scratch() as archive:
+            source.fetch(version, archive)
+            with archive.open("rb") as file:
+                found = self._shelf.copy_in(aside, file, archive.stat().st_size)
+        if expected not in ("", found):
+            raise Permanent("RevisionLost", "The source gives other files than it did.")
+        self._shelf.move(aside, path)
+
+    def _parse(self, name: str, pod: Json, settings: Project) -> str:
+        """Returns the id of the image. The revision's files are in place afterwards."""
+        previous = f"revisions/{name}/{layout.PREVIOUS_PACKAGES}"
+        self._shelf.link(f"revisions/{self._status.revision}/{layout.PACKAGES}", previous)
+        job = ParseJob(self._api, self._project, name)
+        image = job.run(pod, settings, self._reporter.failed, self._pause)
+        job.delete()
+        self._shelf.remove(previous)
+        for file in (layout.PACKAGES, layout.PARSE_INFO, layout.MANIFEST):
+            found = self._shelf.digest(aside := f"incoming/{name}/{file}")
+            if found is None:
+                raise _vanished(file)
+            if settings.get("files", {}).get(file, found) != found:
+                raise Permanent("RevisionLost", f"A new parse gives another {file}.")
+            self._shelf.move(aside, f"revisions/{name}/{file}")
+        return image
+
+    def _graph(self, name: str) -> tuple[bytes, int]:
+        """Encoded, with its number of models."""
+        with _one_manifest_at_a_time:
+            packed, info = (
+                self._shelf.read(f"revisions/{name}/{file}")
+                for file in (layout.MANIFEST, layout.PARSE_INFO)
+            )
+            if packed is None or info is None:
+                raise _vanished(layout.MANIFEST)
+            try:
+                manifest = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(_MAX_MANIFEST + 1)
+                if len(manifest) > _MAX_MANIFEST:
+                    raise KubedbtError(
+                        f"The manifest is over {_MAX_MANIFEST >> 20} MiB, the limit."
+                    )
+                graph = to_graph(manifest, json.loads(info))
+            except (KubedbtError, ValueError, OSError) as error:
+                raise Permanent("InvalidManifest", str(error)) from None
+            return graphs.encode(graph), sum(
+                n.resource_type == "model" for n in graph.nodes.values()
+            )
+
+    def _digest(self, name: str, file: str) -> str:
+        if found := self._shelf.digest(f"revisions/{name}/{file}"):
+            return found
+        raise _vanished(file)
+
+    def _publish(self, publication: Publication, version: Version) -> None:
+        status = self._status
+        newest = {"published_at": now("microseconds"), "source": version.label}
+        status.publications = [publication.model_copy(update=newest), *status.publications]
+        status.revision, status.models = publication.revision, publication.models
+        self._shelf.current = publication.revision
+
+    def _report_success(self) -> None:
+        current = self._status.publication(self._status.revision)
+        if current is None:
+            self._reporter.report("stalled", "Suspended", "It was suspended before its first sync.")
+        elif self._project.spec.suspend:
+            self._reporter.report("ready", "Suspended", f"Suspended at {_short(current.source)}.")
+        else:
+            self._reporter.report("ready", "Published", f"Published {_short(current.source)}.")
+
+    def _restore(self, wanted: set[str], *, check_maps: bool) -> None:
+        """Rebuild what the volume has lost: the current revision, and any that a pod asks for."""
+        self._shelf.current = self._status.revision or ""
+        names = maps.existing(self._api, self._project) if check_maps else None
+        for publication in self._status.publications:
+            name = publication.revision
+            if names is not None and not maps.named_by(self._project, publication) <= names:
+                publication.lost = True
+            if publication.lost or name not in (*wanted, self._status.revision):
+                continue
+            if not all(self._shelf.has(f"revisions/{name}/{file}") for file in _FILES):
+                try:
+                    self._rebuild(publication)
+                except Failure as failure:
+                    if isinstance(failure, Transient) and failure.reason != "SourceChanging":
+                        raise
+                    publication.lost = True
+
+    def _rebuild(self, publication: Publication) -> None:
+        name = publication.revision
+        revision = read_revision(self._api, self._project.ref, name)
+        settings = cast(Project, revision.project)
+        version = Version(publication.source_id, publication.source)
+        self._fetch(name, self._source(), version, settings["files"][layout.SOURCE])
+        if not all(self._shelf.has(f"revisions/{name}/{file}") for file in _FILES):
+            self._parse(name, revision.pod, settings)
+
+    def _tidy(self) -> None:
+        if self._status.publications:
+            self._status.publications = retention.kept(self._project, self._shelf)
+            self._reporter.save()
+        retention.delete_unused(self._project, self._shelf)
+        if not self._status.failed_attempt:  # whose Job is kept, and mounts a runner
+            maps.delete_unused(self._api, self._project, maps.existing(self._api, self._project))
+
+
+def _vanished(file: str) -> Transient:
+    return Transient("ParseInterrupted", f"The parse's {file} is no longer in the store.")
+
+
+def _short(label: str) -> str:
+    head, _, checksum = label.rpartition(":")
+    return f"{head}:{checksum[:12]}"

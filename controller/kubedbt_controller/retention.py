@@ -1,0 +1,34 @@
+"""What a project keeps: revisions and runs' data for a time after their last use."""
+
+import time
+from datetime import datetime
+
+from kubedbt_controller.volume import Shelf
+from kubedbt_core.resource import DbtProject, Publication, seconds
+
+# Every task reads the status, so its log of publications stays short.
+MAX_PUBLICATIONS = 100
+
+
+def kept(project: DbtProject, shelf: Shelf) -> list[Publication]:
+    current, *older = publications = project.status.publications
+    # A revision is in use until the next one is published, and whenever a pod reads it.
+    last_use = [
+        max(
+            datetime.fromisoformat(successor.published_at).timestamp(),
+            shelf.last_use(f"revisions/{each.revision}"),
+        )
+        for successor, each in zip(publications, older, strict=False)
+    ]
+    oldest = time.time() - seconds(project.spec.retention)
+    recent = sorted(range(len(older)), key=last_use.__getitem__)[-(MAX_PUBLICATIONS - 1) :]
+    return [current, *(older[at] for at in sorted(recent) if last_use[at] > oldest)]
+
+
+def delete_unused(project: DbtProject, shelf: Shelf) -> None:
+    names = {f"revisions/{each.revision}" for each in project.status.publications}
+    for folder in set(shelf.folders("revisions")) - names:
+        shelf.remove(folder)
+    shelf.remove("incoming")
+    shelf.remove_older("runs", seconds(project.spec.retention))
+    shelf.remove_older("tmp", 3600)

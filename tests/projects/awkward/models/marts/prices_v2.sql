@@ -1,0 +1,1 @@
+select id, 2 as version from {{ ref('prices', v=1) }}

@@ -1,0 +1,1 @@
+select p.id from {{ ref('prices') }} p join {{ ref('start') }} using (id)

@@ -1,0 +1,1 @@
+{{ config(alias='pkg_customers') }} select 7 as id

@@ -1,0 +1,129 @@
+"""A run with no cluster and no Airflow: each pod is a process that starts in an empty folder."""
+
+import gzip
+import json
+import shutil
+import uuid
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+import yaml
+
+from hack.gitserver import write_files
+from kubedbt_core import local, requests
+from kubedbt_core.packing import ALL_NODES
+from kubedbt_core.plan import Options
+from kubedbt_core.planner import plan
+from kubedbt_runner import archives, layout
+
+
+@dataclass
+class Pod:
+    lines: list
+
+    def __post_init__(self):
+        events = list(map(local.event_of, self.lines))
+        self.results = {e["result"]["unique_id"]: e["result"] for e in events if "result" in e}
+        self.log = "\n".join(self.lines)
+        assert "outcome" in events[-1], self.log
+        self.outcome = events[-1]["outcome"]
+        self.ok, self.message = self.outcome["ok"], self.outcome.get("message", "")
+
+    def expect_ok(self):
+        assert self.ok, self.log
+        return self
+
+
+@dataclass
+class Project:
+    """One revision of some files, parsed as the controller's Job parses them."""
+
+    folder: Path
+    dbt: Path
+    settings: dict = field(default_factory=dict)
+
+    @property
+    def store(self):
+        return self.folder / "store"
+
+    @property
+    def revision(self):
+        return self.store / "revisions/r1"
+
+    def upload(self, files, output=None, name="shop"):
+        source = self.folder / "files"
+        write_files(source, files)
+        if output:
+            profiles = {name: {"target": "prod", "outputs": {"prod": output}}}
+            write_files(self.folder / "profiles", {"profiles.yml": yaml.safe_dump(profiles)})
+            self.settings["profiles_dir"] = str(self.folder / "profiles")
+        write_files(
+            self.revision, {layout.SOURCE: archives.pack(archives.files_in(source), source)}
+        )
+        return self
+
+    def parse(self):
+        self.pod({"action": "parse"}).expect_ok()
+        self.graph = local.graph_in(self.revision)
+        return self
+
+    def lines(self, request, private=None):
+        work = self.folder / "work"
+        shutil.rmtree(work, ignore_errors=True)
+        where = {"store": str(self.store), "work_dir": str(work), "revision": "r1"}
+        project = {"name": "analytics/shop", **where, **self.settings}
+        return local.run(str(self.dbt), {**request, "project": project}, private)
+
+    def pod(self, request, private=None):
+        return Pod(list(self.lines(request, private)))
+
+    def run(self, private=None, request=None, **options):
+        return Run(self, Options.of(**options), private or {}, request or {})
+
+
+class Run:
+    def __init__(self, project, options, private, request):
+        self.project, self.private = project, private
+        self.plan = plan(project.graph, options)
+        self.whole = requests.for_run(self.plan, options)
+        self.id, self.started_at = str(uuid.uuid4()), datetime.now(UTC)
+        run = {"key": self.id, "invocation_id": self.id, "started_at": self.started_at.isoformat()}
+        self.request = {"run": run, **request}
+        self.pods, self.states = {}, {}
+
+    def pod(self, name, request):
+        self.pods[name] = self.project.pod({**self.request, **request}, self.private)
+        return self.pods[name]
+
+    def start(self):
+        return self.pod("start", {**self.whole, "action": "start"})
+
+    def task(self, task_id, **more):
+        request = requests.for_task(self.plan.tasks[task_id])
+        if list(self.plan.tasks) == [ALL_NODES]:
+            request |= {**self.whole, "action": "whole"}
+        return self.pod(task_id, {**request, **more})
+
+    def all(self):
+        """As Airflow would run it."""
+        if list(self.plan.tasks) == [ALL_NODES]:
+            self.task(ALL_NODES)
+            return self
+        self.start().expect_ok()
+        for task in self.plan.tasks.values():
+            if self.states.keys() & task.upstream:
+                self.states[task.id] = "upstream_failed"
+            elif not self.task(task.id).ok:
+                self.states[task.id] = "failed"
+        self.pod("end", {**self.whole, "action": "end", "states": self.states}).expect_ok()
+        return self
+
+    def expect_ok(self):
+        for pod in self.pods.values():
+            pod.expect_ok()
+        return self
+
+    def artifact(self, name):
+        path = self.project.store / f"runs/{self.id}/{layout.ARTIFACTS}/{name}.gz"
+        return json.loads(gzip.decompress(path.read_bytes()))
