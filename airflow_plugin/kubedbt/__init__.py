@@ -1,1 +1,34 @@
-"""Run dbt on Airflow, one node a pod."""
+"""dbt on Airflow, one node a pod. Everything that a DAG file imports is here."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kubedbt.commands import *  # noqa: F403
+    from kubedbt.dag import DbtDag as DbtDag
+    from kubedbt.dag import DbtTaskGroup as DbtTaskGroup
+    from kubedbt.dag import dbt_asset as dbt_asset
+    from kubedbt.translator import CosmosTranslator as CosmosTranslator
+    from kubedbt.translator import FolderTranslator as FolderTranslator
+    from kubedbt.translator import Translator as Translator
+    from kubedbt.yaml_dags import dags_from_yaml as dags_from_yaml
+
+_COMMANDS = (
+    *("", "Build", "Clone", "Compile", "Docs", "Ls"),
+    *("Run", "RunOperation", "Seed", "Snapshot", "SourceFreshness", "Test"),
+)
+# Imported on first use: every Airflow process loads this package for its plugin, and the pod
+# operator takes a second to import.
+_HOMES = {
+    **dict.fromkeys(("DbtDag", "DbtTaskGroup", "dbt_asset"), "dag"),
+    **dict.fromkeys(("Translator", "FolderTranslator", "CosmosTranslator"), "translator"),
+    **dict.fromkeys((f"Dbt{name}Operator" for name in _COMMANDS), "commands"),
+    "dags_from_yaml": "yaml_dags",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kubedbt' has no attribute {name!r}")
+    return getattr(import_module(f"kubedbt.{_HOMES[name]}"), name)

@@ -2,17 +2,20 @@
 
 import logging
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
+from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 
 from kubedbt import cache
-from kubedbt.api import conn_id_or_default, connect
+from kubedbt.api import api_of, conn_id_or_default
 from kubedbt_core import graph as graphs
 from kubedbt_core.errors import KubedbtError, did_you_mean
 from kubedbt_core.graph import Graph
 from kubedbt_core.kube import Api, ApiError
 from kubedbt_core.publication import ProjectRef, Revision, read_graph, read_revision
+from kubedbt_core.store_client import StoreClient
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +40,18 @@ class Project:
     def __init__(self, ref: ProjectRef, kubernetes_conn_id: str | None) -> None:
         self.ref = ref
         self.kubernetes_conn_id = conn_id_or_default(kubernetes_conn_id)
-        self._api: Api | None = None
         self._state: State | None = None
 
     def __deepcopy__(self, memo: object) -> "Project":
         return self  # Airflow copies DAGs, and a connection cannot be copied.
 
+    @cached_property
+    def hook(self) -> KubernetesHook:
+        return KubernetesHook(conn_id=self.kubernetes_conn_id)
+
     @property
     def api(self) -> Api:
-        self._api = self._api or connect(self.kubernetes_conn_id)
-        return self._api
+        return api_of(self.hook)
 
     def state(self, *, refresh: bool = False) -> State:
         """As it is now. A task's parse and its run share one request."""
@@ -91,8 +96,6 @@ class Project:
         return graphs.decode(cache.remember(digest, lambda: read_graph(self.api, self.ref, digest)))
 
     def download_artifacts(self, publication: Publication, run: str, folder: Path) -> None:
-        from kubedbt_core.store_client import StoreClient
-
         StoreClient(self.api, self.ref, self.revision(publication)).download_artifacts(run, folder)
 
     def _key(self, what: object) -> object:

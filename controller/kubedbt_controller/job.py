@@ -8,9 +8,10 @@ import msgspec
 
 from kubedbt_controller import pods
 from kubedbt_controller.errors import Failure, Permanent, Transient
-from kubedbt_core.kube import Api, ApiError, Json, path_of
+from kubedbt_core.durations import seconds
+from kubedbt_core.kube import Api, ApiError, Json, merged, path_of
 from kubedbt_core.publication import GROUP, PROJECT_LABEL, owner_reference
-from kubedbt_core.resource import DbtProject, seconds
+from kubedbt_core.resource import DbtProject
 from kubedbt_runner.protocol import Outcome, Project, to_arguments
 
 _PARSE_LABEL = f"{GROUP}/parse"
@@ -99,7 +100,7 @@ class ParseJob:
             settings = {**settings, "git_secret_dir": pods.GIT_SECRET_DIR, "git_url": git.url}
             volume = {"name": "kubedbt-git", "secret": {"secretName": git.secret_ref.name}}
             mount = {"name": "kubedbt-git", "mountPath": pods.GIT_SECRET_DIR, "readOnly": True}
-            pod = pods.merged(
+            pod = merged(
                 pods.with_container(pod, volumeMounts=[mount]), {"spec": {"volumes": [volume]}}
             )
         return {

@@ -4,7 +4,8 @@ import time
 from datetime import datetime
 
 from kubedbt_controller.volume import Shelf
-from kubedbt_core.resource import DbtProject, Publication, seconds
+from kubedbt_core.durations import seconds
+from kubedbt_core.resource import DbtProject, Publication
 
 # Every task reads the status, so its log of publications stays short.
 MAX_PUBLICATIONS = 100

@@ -2,10 +2,14 @@
 
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from kubedbt_core.resource import Model
 
 
-class Settings(Model):
+class Settings(BaseModel):
+    model_config = Model.model_config
+
     namespace: str
     service: str
     data_dir: Path = Path("/data")

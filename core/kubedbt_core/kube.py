@@ -109,3 +109,28 @@ class Api:
 def path_of(resource: str, namespace: str, name: str = "") -> str:
     """The path of a core resource, such as `pods`, or of all those in the namespace."""
     return f"/api/v1/namespaces/{namespace}/{resource}/{name}".rstrip("/")
+
+
+def merged(base: Any, over: Any) -> Any:
+    """As `kubectl patch` merges: lists of named things by name, and null removes."""
+    if isinstance(base, dict) and isinstance(over, dict):
+        both = base | {key: merged(base.get(key), value) for key, value in over.items()}
+        return {key: value for key, value in both.items() if value is not None}
+    if isinstance(base, list) and isinstance(over, list) and all(map(_is_named, base + over)):
+        named = {_identity(each): each for each in base}
+        for each in over:
+            is_variable = "value" in each or "valueFrom" in each
+            named[_identity(each)] = (
+                each if is_variable else merged(named.get(_identity(each)), each)
+            )
+        return list(named.values())
+    return over
+
+
+def _is_named(item: Any) -> bool:
+    return isinstance(item, dict) and isinstance(item.get("name"), str)
+
+
+def _identity(item: Json) -> str:
+    # One volume may be mounted in several places.
+    return str(item.get("mountPath", item["name"]))

@@ -5,21 +5,13 @@ applies it sees the message. The models only tidy what it has accepted.
 """
 
 import posixpath
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from kubedbt_core.durations import PATTERN
 from kubedbt_core.publication import ProjectRef
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def seconds(duration: str) -> float:
-    """A duration such as 1h30m. Anything below one second counts as one."""
-    parts = re.findall(r"([0-9.]+)([smhd])", duration)
-    return max(1.0, sum(float(count) * _UNITS[unit] for count, unit in parts))
 
 
 def _rules(*rules: tuple[str, str]) -> dict[str, Any]:
@@ -43,7 +35,7 @@ Duration = Annotated[
     _text(
         20,
         (
-            "self.matches('^([0-9]{1,6}([.][0-9]+)?[smhd])+$') && self.matches('[1-9]')",
+            f"self.matches('{PATTERN}') && self.matches('[1-9]')",
             "must be a duration above zero, such as 30s, 5m, 1h30m or 7d",
         ),
     ),

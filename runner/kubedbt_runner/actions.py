@@ -144,8 +144,17 @@ def command(space: Workspace) -> None:
     invocation.collect_garbage()
     report = Report(lineage=space.request.get("lineage", False))
     words = space.request["args"]
-    threads = ["--threads", str(space.request["threads"])] if "threads" in space.request else []
+    threads = (
+        ["--threads", str(space.request["threads"])]
+        if "threads" in space.request and words[0] != "ls"
+        else []
+    )
     last = [*build_arguments(space), *threads, *space.private.get("args", ())]
+    if words[0] == "clone":
+        state = space.folder / "state"
+        state.mkdir()
+        (state / "manifest.json").write_bytes(gzip.decompress(space.revision_file(layout.MANIFEST)))
+        last = ["--state", str(state), *last]
     answer = invocation.invoke(space, words, last=last)
     for path in space.target_dir.glob("*.json"):
         if path.stem in ("manifest", "run_results", "sources", "catalog"):

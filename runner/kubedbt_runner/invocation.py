@@ -21,7 +21,7 @@ def load_dbt() -> None:
     # dbt takes only locks from it, and those of "spawn" start a second Python to watch over them.
     dbt.mp_context._MP_CONTEXT = multiprocessing.get_context("fork")
     import dbt.cli.main
-    import dbt.task.build  # noqa: F401
+    import dbt.task.build
 
 
 def release() -> tuple[int, ...]:

@@ -104,7 +104,7 @@ def test_packing_keeps_every_node_and_order_and_never_makes_a_cycle(drawn):
                 try:
                     found = waits(plan(graph, options))
                 except KubedbtError as error:
-                    assert pack is texts  # noqa: PT017
+                    assert pack is texts
                     assert str(error).startswith(("A pack would wait", "A pack is empty"))  # noqa: PT017
                     continue
                 assert found.keys() == expected.keys()

@@ -1,0 +1,106 @@
+"""A plan as Airflow's tasks, cached so that a worker decodes only the task that it runs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cache as once
+from pathlib import Path
+from typing import Any, Generic, TypeVar, cast
+
+import msgspec
+
+from kubedbt import cache
+from kubedbt.project import Project, Publication
+from kubedbt_core import planner
+from kubedbt_core.graph import Graph, Node
+from kubedbt_core.naming import Naming
+from kubedbt_core.packing import ALL_NODES
+from kubedbt_core.plan import Options, Plan, Task
+
+T = TypeVar("T")
+
+
+class _Index(msgspec.Struct):
+    header: Graph  # with no nodes
+    nodes: dict[str, msgspec.Raw]
+    tasks: dict[str, msgspec.Raw]
+    emits: dict[str, msgspec.Raw]
+    ready_after: msgspec.Raw
+
+
+class _Lazy(Mapping[str, T], Generic[T]):
+    def __init__(self, encoded: dict[str, msgspec.Raw], kind: Any) -> None:
+        self._encoded = encoded
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+
+    def __getitem__(self, key: str) -> T:
+        return cast(T, self._decode(self._encoded[key]))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._encoded
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._encoded)
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+
+class Layout:
+    """A task with no nodes has no pod: it waits for several tasks, to emit one node's asset."""
+
+    def __init__(
+        self, project: Project, publication: Publication, options: Options, naming: Naming
+    ) -> None:
+        key = publication.graph, options, _fingerprint(type(naming)), sorted(vars(naming).items())
+        data = cache.remember(key, lambda: _encode(project.graph(publication), options, naming))
+        self._index = index = msgspec.msgpack.decode(data, type=_Index)
+        nodes = cast(dict[str, Node], _Lazy(index.nodes, Node))
+        self.graph = msgspec.structs.replace(index.header, nodes=nodes)
+        self.tasks: Mapping[str, Task] = _Lazy(index.tasks, Task)
+        # The nodes whose assets each task emits.
+        self.emits: Mapping[str, list[str]] = _Lazy(index.emits, list[str])
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether one pod does it all, hooks too."""
+        return len(self.tasks) == 1 and ALL_NODES in self.tasks
+
+    def plan(self) -> Plan:
+        ready_after = msgspec.msgpack.decode(
+            self._index.ready_after, type=dict[str, tuple[str, ...]]
+        )
+        return Plan({task.id: task for task in self.tasks.values() if task.nodes}, ready_after)
+
+
+def _encode(graph: Graph, options: Options, naming: Naming) -> bytes:
+    plan = planner.plan(graph, options, naming)
+    tasks, emits = dict(plan.tasks), defaultdict(list)
+    built = {
+        node for task in tasks.values() for node in task.nodes if not node.startswith("source.")
+    }
+    for unique_id, after in plan.ready_after.items():
+        if unique_id in built:
+            emitter = after[0]
+            if len(after) > 1:
+                emitter = f"{naming.label(graph.nodes[unique_id])}-ready"
+                tasks[emitter] = Task(emitter, "pack", (), upstream=after)
+            emits[emitter].append(unique_id)
+
+    def raw(value: object) -> msgspec.Raw:
+        return msgspec.Raw(msgspec.msgpack.encode(value))
+
+    parts = (
+        {key: raw(value) for key, value in part.items()} for part in (graph.nodes, tasks, emits)
+    )
+    header = msgspec.structs.replace(graph, nodes={}, configs=[], selectors={})
+    return msgspec.msgpack.encode(_Index(header, *parts, ready_after=raw(plan.ready_after)))  # type: ignore[call-arg,misc]
+
+
+@once
+def _fingerprint(naming: type) -> object:
+    """Changes with the code that makes a plan: ours, and the translator's."""
+    methods = (each for kind in naming.__mro__ for each in vars(kind).values())
+    paths = {Path(each.__code__.co_filename) for each in methods if hasattr(each, "__code__")}
+    paths |= {Path(__file__), *Path(planner.__file__).parent.glob("*.py")}
+    stats = [(path.name, path.stat()) for path in sorted(paths) if path.exists()]
+    return naming.__qualname__, [(name, each.st_size, each.st_mtime_ns) for name, each in stats]
