@@ -26,6 +26,11 @@ def dbt(version: str = DBT_DEFAULT) -> Path:
     return _ensure(CACHE / f"dbt-{version}", f"dbt-{version}")
 
 
+def adapters() -> Path:
+    """dbt with the adapter of every warehouse that an Airflow connection can name."""
+    return _ensure(CACHE / "adapters", "adapters")
+
+
 def dev() -> Path:
     return _ensure(ROOT / ".venv", "dev", project=True)
 
@@ -75,6 +80,7 @@ def _lock_all() -> None:
     for version in DBT_VERSIONS:
         packages = f"dbt-core=={version}.*\ndbt-postgres\ndbt-duckdb"
         _lock(f"dbt-{version}", packages, "--excludes", PINS / "dbt-excludes.in")
+    _lock("adapters", "", PINS / "adapters.in", "--excludes", PINS / "adapters-excludes.in")
     _lock("dev", "", *_PROJECT)
     _lock("bench", "astronomer-cosmos", *_PROJECT, "-c", PINS / "dev.txt")
     _lock("oldest-airflow", (PINS / "oldest-airflow.in").read_text(), *_PROJECT)
