@@ -1,0 +1,100 @@
+"""The embedded cluster with the chart installed, and servers on this machine that pods can reach.
+
+A cluster that `python -m hack up` has started is reused, and left running.
+"""
+
+import os
+import secrets
+from pathlib import Path
+
+import pytest
+
+from hack import cluster, envs
+from hack.airflow import Airflow
+from hack.gitserver import GitServer
+from hack.kube import SYSTEM, Kube, start_embedded
+from hack.postgres import serve
+from hack.system import lock
+from kubedbt_core.publication import ProjectRef
+from tests.support.cluster import AIRFLOW_ACCOUNT, APART, NAMESPACE, TINY, Project
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.cluster)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if reason := cluster.obstacle():
+        terminalreporter.section(f"THE CLUSTER TESTS DID NOT RUN. {reason}.", "!", red=True)
+
+
+@pytest.fixture(scope="session")
+def controller_image():
+    if reason := cluster.obstacle():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    with lock("cluster"):
+        was_up = cluster.is_up()
+        image = start_embedded()
+    yield image
+    if not was_up:
+        cluster.stop()
+
+
+@pytest.fixture(scope="session")
+def kube(controller_image):
+    admin = Kube()
+    with lock("cluster"):
+        if not admin.api.find(f"/apis/apps/v1/namespaces/{SYSTEM}/deployments/kubedbt"):
+            access = {
+                "serviceAccount": "/".join(AIRFLOW_ACCOUNT),
+                "namespaces": [admin.namespace(NAMESPACE)],
+            }
+            admin.install(
+                controller_image, {"airflowAccess": [access], "watch": {"exclude": APART}}
+            )
+    return admin
+
+
+@pytest.fixture(scope="session")
+def warehouse(kube):
+    with serve(cluster.HOST_IP) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def git(kube, tmp_path_factory):
+    with GitServer(tmp_path_factory.mktemp("git"), cluster.HOST_IP) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def new_project(kube, git, warehouse):
+    """Makes a repository and a database. Call `.apply()` on what it returns."""
+    made = []
+
+    def make(files=TINY, *, namespace=NAMESPACE, name=None, git_password=None, db_password=None):
+        name = name or f"shop-{secrets.token_hex(3)}"
+        repo = git.create(f"{name}-{secrets.token_hex(2)}", git_password)
+        repo.push(files)
+        made.append(
+            Project(kube, ProjectRef(namespace, name), repo, warehouse.create_database(db_password))
+        )
+        return made[-1]
+
+    yield make
+    for project in made:
+        project.delete()
+
+
+@pytest.fixture(scope="session")
+def airflow(kube, warehouse, tmp_path_factory):
+    """Outside the cluster, with only what the chart's airflowAccess grants."""
+    home = tmp_path_factory.mktemp("airflow")
+    kubeconfig = kube.kubeconfig_of(*AIRFLOW_ACCOUNT, home / "kubeconfig")
+    venv = envs.oldest_airflow() if os.environ.get("KUBEDBT_OLDEST_AIRFLOW") else envs.dev()
+    # Tests ask for a parse when they want one.
+    settings = {"dag_processor.min_file_process_interval": 3600}
+    with Airflow(home, venv, warehouse.create_database(), kubeconfig, settings) as running:
+        yield running
