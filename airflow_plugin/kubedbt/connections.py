@@ -7,7 +7,7 @@ works here unchanged. No provider is imported: a worker needs none of the wareho
 import base64
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,11 @@ from urllib.parse import urlsplit
 from airflow.sdk import Connection
 
 from kubedbt_core.errors import KubedbtError, did_you_mean
+from kubedbt_runner.profiles import SECRET_KEY, leaves
 
 Profile = dict[str, Any]
 Extra = Mapping[str, Any]
 
-_SECRET_KEY = re.compile(
-    r"(pass|password|passphrase|token|secret|authorization|(private|access|api)_key)$", re.I
-)
 # Other names that an adapter takes for a key. dbt refuses a profile that has both.
 _ALIASES = {
     "bigquery": {"project": "database", "dataset": "schema"},
@@ -53,7 +51,8 @@ def profile_from(
         raise KubedbtError(
             f'Airflow connection "{connection.conn_id}" gives no dbt profile: {error}'
         ) from None
-    return profile, sorted({*_secrets(profile), connection.password or ""} - {""})
+    secrets = {value for key, value in leaves(profile) if SECRET_KEY.search(key)}
+    return profile, sorted({*secrets, connection.password or ""} - {""})
 
 
 def _merged(connection: Connection, profile_args: Mapping[str, Any]) -> Profile:
@@ -87,17 +86,6 @@ def _merged(connection: Connection, profile_args: Mapping[str, Any]) -> Profile:
 
 def _prefixed_first(item: tuple[str, Any]) -> bool:
     return not item[0].startswith("extra__")
-
-
-def _secrets(value: Any, key: str = "") -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for name, each in value.items():
-            yield from _secrets(each, str(name))
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from _secrets(each, key)
-    elif isinstance(value, str) and _SECRET_KEY.search(key):
-        yield value
 
 
 def postgres(connection: Connection, extra: Extra) -> Profile:
@@ -239,16 +227,19 @@ def databricks(connection: Connection, extra: Extra) -> Profile:
             f"{prefix}client_id": connection.login or Missing("Login"),
             f"{prefix}client_secret": connection.password or Missing("Password"),
         }
+    session = _json(extra.get("session_configuration"), "session_configuration") or {}
+    # The adapter's default is spelled out, because asset URIs are made from this profile.
+    catalog = session.pop("databricks.catalog", "hive_metastore")
     return {
         "type": "databricks",
         "host": urlsplit(host).hostname or host.rstrip("/") or Missing("Host"),
         "http_path": extra.get("http_path", Missing('"http_path" in Extra')),
-        "database": extra.get("catalog"),
+        "database": extra.get("catalog", catalog),
         # The provider keeps its protocol in Schema.
         "schema": extra.get("schema")
         or (connection.schema not in ("http", "https") and connection.schema)
         or Missing('"schema" in Extra'),
-        "session_properties": _json(extra.get("session_configuration"), "session_configuration"),
+        "session_properties": session or None,
         **login,
     }
 

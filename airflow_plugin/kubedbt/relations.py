@@ -82,7 +82,8 @@ def _server(adapter: str, warehouse: Mapping[str, str], default_port: str) -> st
     if adapter == "duckdb":
         return quote(warehouse.get("path", "").partition("?")[0].removeprefix("md:"))
     if adapter == "snowflake":
-        return quote(warehouse.get("account", "").lower(), "")
+        # The adapter turns underscores into hyphens, and a connection may have either.
+        return quote(warehouse.get("account", "").lower().replace("_", "-"), "")
     host = re.sub(r"^\w+://|/$", "", warehouse.get("host", "").strip().lower())
     if not host:
         return ""

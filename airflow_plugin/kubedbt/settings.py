@@ -87,7 +87,8 @@ class Settings:
             return lambda node: (graph, node)
         profile, _ = self._profile(self.conn_id, self.profile_args)
         if profile["type"] == "duckdb":
-            profile.setdefault("database", Path(profile.get("path", "memory")).stem)
+            file = profile.get("path", "memory").partition("?")[0].removeprefix("md:")
+            profile.setdefault("database", Path(file).stem or "my_db")  # MotherDuck's default
         old = graph.warehouse
         new = {
             key: str(profile[key])
