@@ -285,7 +285,6 @@ def duckdb(connection: Connection, extra: Extra) -> Profile:
     settings = {
         **_copy(extra, "memory_limit", "temp_directory", "threads"),
         **(_json(extra.get("settings"), "settings") or {}),
-        **({"motherduck_token": token} if token else {}),
     }
     return {
         "type": "duckdb",
@@ -294,6 +293,8 @@ def duckdb(connection: Connection, extra: Extra) -> Profile:
         "schema": extra.get("schema", "main"),
         "extensions": _items(extra, "extensions") or None,
         "settings": settings or None,
+        # A token among the settings would be set only after the login that needs it.
+        "plugins": [{"module": "motherduck", "config": {"token": token}}] if token else None,
     }
 
 

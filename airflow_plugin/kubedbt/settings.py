@@ -88,7 +88,8 @@ class Settings:
         profile, _ = self._profile(self.conn_id, self.profile_args)
         if profile["type"] == "duckdb":
             file = profile.get("path", "memory").partition("?")[0].removeprefix("md:")
-            profile.setdefault("database", Path(file).stem or "my_db")  # MotherDuck's default
+            name = Path(file).name.lstrip(".").partition(".")[0]
+            profile.setdefault("database", name or "my_db")  # MotherDuck's default
         old = graph.warehouse
         new = {
             key: str(profile[key])

@@ -160,7 +160,7 @@ CASES = {
     ),
     "motherduck": (
         connection("duckdb"),
-        {"path": "md:shop", "database": "shop", "settings": {"motherduck_token": "hunter2"}},
+        {"path": "md:shop", "database": "shop", "on_connect": {"motherduck_token": "hunter2"}},
     ),
 }
 

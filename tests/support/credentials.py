@@ -29,6 +29,9 @@ def read(profile):
     fields["class"] = type(credentials).__name__
     if fields.get("private_key"):
         fields["key_loads"] = bool(credentials._get_private_key())
+    for each in fields.get("plugins") or ():
+        plugin = import_module(f"dbt.adapters.duckdb.plugins.{each.module}").Plugin
+        fields["on_connect"] = plugin.get_md_config_settings(each.config)
     if hasattr(credentials, "validate_creds"):
         credentials.validate_creds()
     return fields
