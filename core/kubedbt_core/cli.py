@@ -3,14 +3,15 @@
 import argparse
 import json
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args, get_type_hints
 
+from kubedbt_core import durations, local, planner
 from kubedbt_core import graph as graphs
-from kubedbt_core import local, planner
 from kubedbt_core.errors import KubedbtError
 from kubedbt_core.graph import Graph
 from kubedbt_core.manifest import to_graph
@@ -67,15 +68,22 @@ def _parser() -> argparse.ArgumentParser:
     add("status", "Show a project's state and revisions, or list all projects.", nargs="?")
     sync = add("sync", "Ask the controller to look at the source now.")
     sync.add_argument("--wait", action="store_true", help="until it is published, or has failed")
-    sync.add_argument("--timeout", type=float, default=900, help="in seconds; default: 900")
+    sync.add_argument("--timeout", type=_seconds, default=900, help="as in 90s or 1h; default: 15m")
     artifacts = add("artifacts", "Download a run's run_results.json and manifest.json.")
     artifacts.add_argument("--dag", default="", help="default: any")
-    artifacts.add_argument("--run", default="", help="Airflow's run id; default: the newest")
-    artifacts.add_argument("--group", default="", help="the DbtTaskGroup's id, with --run")
+    artifacts.add_argument("--run", default="", help="Airflow's run id; default: the last to end")
+    artifacts.add_argument("--group", default="", help="a DbtTaskGroup's id; default: any")
     artifacts.add_argument("-o", "--output", type=Path, default=Path("artifacts"), help="a folder")
     doctor = add("doctor", "Check the install, the permissions and a project's image.", nargs="?")
     doctor.add_argument("--as", dest="account", help="Airflow's service account: namespace/name")
     return parser
+
+
+def _seconds(text: str) -> float:
+    duration = f"{text}s" if text[-1:].isdigit() else text
+    if not re.fullmatch(durations.PATTERN, duration):
+        raise argparse.ArgumentTypeError(f'"{text}" is no duration. Write 90s, 15m or 1h.')
+    return durations.seconds(duration)
 
 
 def _graph(arguments: argparse.Namespace) -> Graph:

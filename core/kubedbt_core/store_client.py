@@ -23,7 +23,11 @@ def run_key(dag_id: str, run_id: str, group_id: str) -> str:
     """The folder of one group's run in the store."""
     names = [dag_id, *filter(None, [group_id]), run_id]
     digest = hashlib.sha256("\0".join(names).encode()).hexdigest()[:8]
-    return ".".join(re.sub(r"[^A-Za-z0-9_-]", "-", name)[:70] for name in names) + f".{digest}"
+    return ".".join([*map(key_part, names), digest])
+
+
+def key_part(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "-", name)[:70]
 
 
 class StoreClient:
@@ -50,19 +54,26 @@ class StoreClient:
             raise ApiError(502, f"{path} of DbtProject {self._project} does not match its digest.")
         return answer.data
 
+    def artifacts(self, run: str) -> list[str]:
+        entries = self.list(f"runs/{run}/{layout.ARTIFACTS}")
+        names = [Path(entry["name"]).name for entry in entries]
+        return [name.removesuffix(".gz") for name in names if name.endswith(".gz")]
+
+    def download_artifacts(self, run: str, folder: Path) -> list[Path]:
+        paths = [folder / name for name in self.artifacts(run)]
+        if not paths:
+            raise KubedbtError(f'DbtProject {self._project} keeps no artifacts of run "{run}".')
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in paths:
+            data = self.read(f"runs/{run}/{layout.ARTIFACTS}/{path.name}.gz")
+            if data is None:
+                raise KubedbtError(f'Run "{run}" of DbtProject {self._project} was just removed.')
+            path.write_bytes(gzip.decompress(data))
+        return paths
+
     def list(self, folder: str) -> list[Json]:
         entries: list[Any] = json.loads(self.read(f"{folder}/") or b"[]")
         return entries
-
-    def download_artifacts(self, run: str, folder: Path) -> None:
-        stored = f"runs/{run}/{layout.ARTIFACTS}"
-        names = [Path(entry["name"]).name for entry in self.list(stored)]
-        if not names:
-            raise KubedbtError(f'DbtProject {self._project} keeps no artifacts of run "{run}".')
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in names:
-            data = self.read(f"{stored}/{name}") or b""
-            (folder / name.removesuffix(".gz")).write_bytes(gzip.decompress(data))
 
     def _reader_token(self) -> str:
         if not self._token:
@@ -73,8 +84,9 @@ class StoreClient:
             except ApiError as error:
                 if error.passing:
                     raise
-                raise KubedbtError(
+                raise ApiError(
+                    error.status,
                     f"Cannot read the store of DbtProject {self._project}: {error}. "
-                    f'List "{self._project.namespace}" in the chart\'s airflowAccess.'
+                    f'List "{self._project.namespace}" in the chart\'s airflowAccess.',
                 ) from None
         return self._token
