@@ -190,7 +190,7 @@ def _build(
     # With nothing left, it was a hook that failed, and dbt runs hooks only around some node.
     part.nodes, part.executes = left or part.nodes, bool(left)
     part.earlier = done if part.hooks else ()
-    part.unfinished = [each for each in before if each["status"] == "partial success"]
+    part.unfinished = [each for each in before if each.get("batch_results")]
     report = Report(lineage=space.request.get("lineage", False))
     try:
         part.run(space, manifest, more)
@@ -202,7 +202,7 @@ def _build(
                 "notes": jinja_graph.merged(previous.get("notes", {}), notes),
             }
             if any(each.startswith("source.") for each in left):
-                stored["freshness"] = _sources_json(task)
+                stored["freshness"] = output.masked(_sources_json(task))
             records.save(space, stored)
     report.check(task.node_results, left)
 

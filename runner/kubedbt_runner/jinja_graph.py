@@ -15,7 +15,7 @@ from typing import Any
 
 SECTIONS = frozenset(
     {
-        *("nodes", "sources", "functions", "groups"),
+        *("nodes", "sources", "functions", "groups", "unit_tests"),
         *("exposures", "metrics", "semantic_models", "saved_queries"),
     }
 )

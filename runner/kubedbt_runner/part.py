@@ -31,7 +31,7 @@ class Part:
     selected: Collection[str] = ()  # dbt's selected_resources
     notes: dict[str, Any] = field(default_factory=dict)
     earlier: Sequence[Record] = ()  # results from other pods, for on-run-end
-    unfinished: Sequence[Record] = ()  # microbatch results whose failed batches alone are run
+    unfinished: Sequence[Record] = ()  # microbatch results whose failed batches alone can be run
     # Called with dbt's task once the project is parsed, before anything is compiled or run.
     on_parsed: Callable[[Any], None] | None = None
     task: Any = None  # dbt's, once it exists
@@ -51,7 +51,10 @@ class Part:
 
 def build_arguments(space: Workspace) -> list[str]:
     request = space.request
-    words = ["--full-refresh"] if request.get("full_refresh") else []
+    if request.get("full_refresh"):
+        # With a window too, dbt would replace a microbatch model's history by that window.
+        return ["--full-refresh"]
+    words = []
     if "event_time_start" in request and invocation.release() >= (1, 9):
         for flag, text in (
             ("start", request["event_time_start"]),
@@ -60,6 +63,15 @@ def build_arguments(space: Workspace) -> list[str]:
             moment = datetime.fromisoformat(text).astimezone(timezone.utc)
             words += [f"--event-time-{flag}", f"{moment:%Y-%m-%d %H:%M:%S}"]
     return words
+
+
+def _can_resume(result: Any, full_refresh: bool) -> bool:
+    """A full refresh makes the table anew from its first batch, which would drop those kept."""
+    own = result.node.config.full_refresh
+    batches = result.batch_results
+    return bool(batches.successful and batches.failed) and not (
+        full_refresh if own is None else own
+    )
 
 
 def _taken_over(base: Any, part: Part) -> Any:
@@ -88,6 +100,7 @@ def _taken_over(base: Any, part: Part) -> Any:
             self.batch_map = {
                 each.node.unique_id: each.batch_results
                 for each in results_of(part.unfinished, self.manifest)
+                if _can_resume(each, self.args.full_refresh)
             }
             return GraphQueue(self.graph.graph.copy(), self.manifest, set(part.nodes))
 

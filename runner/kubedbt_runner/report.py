@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,6 +46,7 @@ class Report:
                 output.emit({"result": self._event(task, result)})
 
         BaseRunner.handle_exception = on_exception
+        self._follow_batches()
         GraphRunnableTask.call_runner = on_call
         GraphRunnableTask._handle_result = on_result
 
@@ -59,6 +61,21 @@ class Report:
         done = {each.node.unique_id for each in self.results if each.status in GOOD}
         if expected is not None and (odd := done ^ set(expected)):
             raise Failure(f"dbt's results do not match this task's nodes: {shape.listed(odd)}.")
+
+    def _follow_batches(self) -> None:
+        """dbt logs a batch's error, and leaves it out of the model's result."""
+        from dbt.task import run
+
+        holder = getattr(run, "MicrobatchBatchRunner", run.ModelRunner)
+        if not (failed := getattr(holder, "_build_failed_run_batch_result", None)):
+            return
+
+        def on_failed(runner: Any, *arguments: Any, **more: Any) -> Any:
+            if error := sys.exc_info()[1]:
+                self._errors.setdefault(runner.node.unique_id, error)
+            return failed(runner, *arguments, **more)
+
+        holder._build_failed_run_batch_result = on_failed
 
     def _may_pass(self, result: Any) -> bool:
         if result.status == "fail" or (hasattr(result, "age") and result.status == "error"):
@@ -116,7 +133,11 @@ def records_of(results: Iterable[Any]) -> list[Record]:
     from dbt.artifacts.schemas.run import RunResult, process_run_result
 
     ran = (each for each in results if isinstance(each, RunResult))
-    return [process_run_result(each).to_dict(omit_none=False) for each in ran]
+    found = [process_run_result(each).to_dict(omit_none=False) for each in ran]
+    # The pod that merges them may never read the profile, and so not know what is secret.
+    for record in found:
+        record.update({key: output.masked(record[key]) for key in ("message", "compiled_code")})
+    return found
 
 
 def results_of(records: Iterable[Record], manifest: Any) -> list[Any]:

@@ -46,11 +46,13 @@ def cut(
     whole = Manifest(**kept).to_msgpack(lambda data: data)
     shared = {name: whole.pop(name) for name in _SHARED}
     cutter = _Cutter(whole)
+    # From dbt 1.12, each section is a view that converts its nodes as they are read.
+    graph = {name: dict(section) for name, section in manifest.flat_graph.items()}
     key, buffer = space.settings_key(), io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr(f"{key}/shared", encode(shared))
         archive.writestr(f"{key}/whole", encode(whole))
-        archive.writestr(f"{key}/graph", encode(manifest.flat_graph))
+        archive.writestr(f"{key}/graph", encode(graph))
         archive.writestr(f"{key}/files", _pack(space, _unparsed_files(space, config, manifest)))
         for task, nodes in plan.items():
             archive.writestr(f"{key}/tasks/{task}", encode(cutter.slice(nodes)))
@@ -175,7 +177,8 @@ def _unparsed_files(space: Workspace, config: Any, manifest: Any) -> Iterator[Pa
         if file.project_name == config.project_name
     }
     own = archives.files_in(space.project_dir)
-    yield from (path for path in own if path not in parsed and packages not in path.parents)
+    kept = (path for path in own if path not in parsed or path.is_symlink())  # a seed can be one
+    yield from (path for path in kept if packages not in path.parents)
     for package in packages.glob("*"):
         yield from [package] if package.is_symlink() else ()
         yield from package.resolve().glob("*.y*ml")

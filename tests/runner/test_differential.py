@@ -60,7 +60,8 @@ CASES = [
     ("1.11", Postgres, [], {}),
     ("1.11", Postgres, ["pair", "alone", "sql"], {"tests": "build"}),
     ("1.11", Postgres, ["customers"], {"pack": "all"}),
-    ("1.8", Postgres, ["unit"], {"pack": ["+orders"]}),
+    # A failed pack blocks all that follows it, so this one ends at the node that fails.
+    ("1.8", Postgres, ["unit"], {"pack": ["shop.staging.customers+,+orders", "+prices history"]}),
     ("1.12", DuckDB, [], {"pack": ["+orders", "prices+"]}),
 ]
 if os.environ.get("KUBEDBT_ALL_VERSIONS"):

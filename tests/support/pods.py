@@ -25,6 +25,8 @@ class Pod:
     def __post_init__(self):
         events = list(map(local.event_of, self.lines))
         self.results = {e["result"]["unique_id"]: e["result"] for e in events if "result" in e}
+        self.listed = [each["listed"] for each in events if "listed" in each]
+        self.statuses = {key.split(".")[2]: each["status"] for key, each in self.results.items()}
         self.log = "\n".join(self.lines)
         assert "outcome" in events[-1], self.log
         self.outcome = events[-1]["outcome"]
@@ -69,6 +71,7 @@ class Project:
         return self
 
     def lines(self, request, private=None):
+        """Closing it sends the runner SIGTERM."""
         work = self.folder / "work"
         shutil.rmtree(work, ignore_errors=True)
         where = {"store": str(self.store), "work_dir": str(work), "revision": "r1"}
@@ -116,8 +119,11 @@ class Run:
                 self.states[task.id] = "upstream_failed"
             elif not self.task(task.id).ok:
                 self.states[task.id] = "failed"
-        self.pod("end", {**self.whole, "action": "end", "states": self.states}).expect_ok()
+        self.end().expect_ok()
         return self
+
+    def end(self):
+        return self.pod("end", {**self.whole, "action": "end", "states": self.states})
 
     def expect_ok(self):
         for pod in self.pods.values():

@@ -1,0 +1,73 @@
+"""`kubedbt ls` and `kubedbt plan`, through the installed command."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def kubedbt(folder, dbt):
+    def call(command, *words, project=folder / "target/manifest.json"):
+        return subprocess.run(
+            [Path(sys.executable).with_name("kubedbt"), command, project, *words],
+            env={**os.environ, "PATH": f"{dbt.parent}:{os.environ['PATH']}"},
+            capture_output=True,
+            text=True,
+        )
+
+    return call
+
+
+def test_ls_of_a_folder_prints_what_dbt_ls_does(kubedbt, folder, dbt):
+    words = ["-s", "tag:fin*", "pkg.marts.*", "x people", "c,tag:c", "1+b+1", "@inlined", "odd+"]
+    words += ["--exclude", "end", "--indirect-selection", "buildable"]
+    form = ["-q", "--no-write-json", "--output", "json", "--output-keys", "unique_id"]
+    theirs = subprocess.check_output([dbt, "ls", *words, *form], cwd=folder, text=True)
+    expected = sorted(json.loads(line)["unique_id"] for line in theirs.splitlines())
+    assert len(expected) > 15
+    assert kubedbt("ls", *words, project=folder).stdout.splitlines() == expected
+
+
+def test_plan_prints_json(kubedbt):
+    done = kubedbt("plan", "-s", "+b", "--tests", "none", "-o", "json")
+    assert json.loads(done.stdout) == [
+        {"id": "a.run", "nodes": ["model.shop.a"], "upstream": []},
+        {"id": "b.run", "nodes": ["model.shop.b"], "upstream": ["a.run"]},
+    ]
+
+
+def test_plan_prints_a_table(kubedbt):
+    done = kubedbt("plan", "-s", "+after_b", "--tests", "none", "--pack", "tag:b")
+    assert [line.split() for line in done.stdout.splitlines()] == [
+        ["TASK", "NODES", "AFTER"],
+        ["a.run", "1"],
+        ["pack-b", "1", "a.run"],
+        ["after_b.run", "1", "pack-b"],
+    ]
+
+
+def test_plan_prints_mermaid(kubedbt):
+    done = kubedbt("plan", "--selector", "nightly", "-o", "mermaid")
+    assert done.stdout.startswith('flowchart LR\n  t0["b.run"]\n')
+    assert "t0 --> t1" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "select", "message"),
+    [("plan", "ordrs", 'Did you mean "orders"'), ("ls", "state:modified", '"state:" needs')],
+)
+def test_a_bad_selection_exits_with_one_line(kubedbt, command, select, message):
+    done = kubedbt(command, "-s", select)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (1, "")
+    assert message in line
+
+
+def test_a_file_that_is_no_manifest_is_refused(kubedbt, folder):
+    done = kubedbt("ls", project=folder / "dbt_project.yml")
+    assert done.returncode == 1
+    assert done.stderr.startswith("This is not the manifest.json")
