@@ -1,15 +1,17 @@
 """A Google Cloud Storage prefix, or one archive in a bucket, as a source."""
 
 import hashlib
+import io
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import urllib3
 from google.api_core import exceptions
 from google.auth import exceptions as auth_exceptions
 from google.auth.credentials import AnonymousCredentials
@@ -31,6 +33,21 @@ class _Object(NamedTuple):
     name: str
     generation: int
     size: int
+    is_gzipped: bool
+
+
+class _Download(io.BufferedWriter):
+    """Holds a server, which may be a tenant's own, to the size that it listed and to the time."""
+
+    def __init__(self, path: Path, size: int, check_time: Callable[[], None]) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._size, self._check_time = size, check_time
+
+    def write(self, data: Any, /) -> int:
+        self._check_time()
+        if self.tell() + len(data) > self._size:
+            raise Transient("SourceChanging", "An object is larger than when it was listed.")
+        return super().write(data)
 
 
 def connect(secret: Mapping[str, bytes], *, ambient_identity: bool, endpoint: str) -> Any:
@@ -47,14 +64,14 @@ def connect(secret: Mapping[str, bytes], *, ambient_identity: bool, endpoint: st
 def _client(key: bytes | None, ambient_identity: bool, endpoint: str) -> Any:
     """Kept, so that polls share a token and a connection."""
     credentials: Any = None if ambient_identity else AnonymousCredentials()  # type: ignore[no-untyped-call]
-    if key:
+    options = {"api_endpoint": endpoint} if endpoint else None
+    if key is not None:
         try:
             # Google's other kinds of key file can read files and run programs here.
             credentials = service_account.Credentials.from_service_account_info(json.loads(key))  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, AttributeError):
             message = f"\"{_KEY}\" in the source's Secret is not a service account's JSON key."
             raise Permanent("InvalidSecret", message) from None
-    options = {"api_endpoint": endpoint} if endpoint else None
     return storage.Client(project=None, credentials=credentials, client_options=options)
 
 
@@ -62,7 +79,10 @@ class GcsSource:
     def __init__(self, client: Any, url: str, path: str, cache_dir: Path, limits: Limits) -> None:
         bucket, _, name = url.removeprefix("gs://").partition("/")
         self._url, self._path, self._cache, self._limits = url, path, cache_dir, limits
-        self._bucket = client.bucket(bucket)
+        try:
+            self._bucket = client.bucket(bucket)
+        except ValueError as error:
+            raise Permanent("InvalidURL", f"{url} names no bucket. {error}") from None
         self._is_archive = name.lower().endswith(unpack.SUFFIXES)
         # With its slash, so that "shop" does not take in "shop2".
         self._name = name if self._is_archive or not name.strip("/") else name.rstrip("/") + "/"
@@ -71,6 +91,10 @@ class GcsSource:
     def resolve(self) -> Version:
         with locked(self._cache), _translated(self._url):
             objects = self._list()
+            if not objects:
+                raise Permanent(
+                    "SourceNotFound", f"There are no objects under {self._url}. Check the URL."
+                )
             digest = self._digest(objects)
             settled = self._cache / f"listing-{digest}"
             if not settled.exists():
@@ -88,19 +112,35 @@ class GcsSource:
     def fetch(self, version: Version, out: Path) -> None:
         digest, _, generation = version.id.partition("#")
         with locked(self._cache), _translated(self._url):
-            objects = self._list(int(generation) if generation else None)
+            objects = []
+            with suppress(exceptions.NotFound):
+                objects = self._list(int(generation) if generation else None)
             if self._digest(objects) != digest:
                 raise Transient("SourceChanging", f"{self._url} has changed since it was listed.")
             files = self._download(objects)
             with new_tree(self._cache, self._limits) as tree:
                 for each, path in files.items():
-                    with path.open("rb") as file:
-                        if self._is_archive:
-                            unpack.into(tree, each.name, file)
-                        else:
-                            tree.reserve(size := path.stat().st_size)
-                            tree.add(each.name.removeprefix(self._name), file, size)
+                    name = each.name.removeprefix(self._name)
+                    if self._is_archive:
+                        unpack.into(tree, self._url, path, self._limits)
+                    elif each.is_gzipped:
+                        unpack.gunzip(tree, name, path)
+                    else:
+                        tree.reserve(each.size)
+                        with path.open("rb") as file:
+                            tree.add(name, file, each.size)
                 tree.write(out, self._path)
+            keep_only(self._cache, [self._cache / "objects", *self._cache.glob("listing-*")])
+
+    def _clock(self) -> Callable[[], None]:
+        """Gives a function that raises once the time for one download is up."""
+        deadline = time.monotonic() + self._limits.seconds
+
+        def check() -> None:
+            if time.monotonic() > deadline:
+                raise timed_out(f"Reading {self._url}", self._limits.seconds)
+
+        return check
 
     def _digest(self, objects: list[_Object]) -> str:
         return hashlib.sha256(
@@ -112,19 +152,20 @@ class GcsSource:
         if self._is_archive:
             blob = self._bucket.blob(self._name, generation=generation)
             blob.reload(**patience)
-            blobs = [blob]
+            pages = [[blob]]
         else:
-            fields = "items(name,generation,size),nextPageToken"
-            blobs = self._bucket.list_blobs(prefix=self._name, fields=fields, **patience)
-        objects, size = [], 0
-        for blob in blobs:
-            name = blob.name if self._is_archive else blob.name.removeprefix(self._name)
-            # The console and Hadoop make empty objects that stand for folders.
-            if not blob.name.endswith(("/", "_$folder$")) and clean_name(name):
-                objects.append(_Object(blob.name, blob.generation, blob.size))
-                self._limits.check(files=len(objects), size=(size := size + blob.size))
-        if not objects:
-            raise Permanent("SourceNotFound", f"There are no objects under {self._url}.")
+            fields = "items(name,generation,size,contentEncoding),nextPageToken"
+            pages = self._bucket.list_blobs(prefix=self._name, fields=fields, **patience).pages
+        objects, size, check_time = [], 0, self._clock()
+        for page in pages:
+            check_time()
+            for blob in page:
+                # The console and Hadoop make empty objects that stand for folders.
+                is_file = not blob.name.endswith(("/", "_$folder$"))
+                if self._is_archive or (is_file and clean_name(blob.name.removeprefix(self._name))):
+                    is_gzipped = blob.content_encoding == "gzip"
+                    objects.append(_Object(blob.name, blob.generation, blob.size, is_gzipped))
+                    self._limits.check(files=len(objects), size=(size := size + blob.size))
         return sorted(objects)
 
     def _download(self, objects: list[_Object]) -> dict[_Object, Path]:
@@ -136,29 +177,30 @@ class GcsSource:
             for each in objects
         }
         keep_only(folder, set(files.values()))
-        deadline = time.monotonic() + self._limits.seconds
+        check_time = self._clock()
 
         def download(each: _Object) -> None:
-            if time.monotonic() > deadline:
-                raise timed_out(f"Downloading {self._url}", self._limits.seconds)
+            check_time()
             blob = self._bucket.blob(each.name, generation=each.generation)
             partial = files[each].with_suffix(".partial")
-            try:
-                # Raw, so that an object stored gzipped cannot outgrow the size that was listed.
-                blob.download_to_filename(
-                    partial, raw_download=True, timeout=self._limits.poll_seconds, retry=None
+            # Raw, so that an object stored gzipped cannot outgrow the size that was listed.
+            with suppress(exceptions.NotFound), _Download(partial, each.size, check_time) as file:
+                blob.download_to_file(
+                    file, raw_download=True, timeout=self._limits.poll_seconds, retry=None
                 )
-            except exceptions.NotFound:
-                raise Transient(
-                    "SourceChanging", f"{each.name} changed while it was read."
-                ) from None
-            if blob.content_encoding == "gzip" and not self._is_archive:
-                unpack.gunzip(partial, self._limits, budget)
-            partial.replace(files[each])
+                if file.tell() == each.size:
+                    file.flush()
+                    partial.replace(files[each])
+                    return
+            raise Transient("SourceChanging", f"{each.name!r} changed while it was read.")
 
-        budget = [self._limits.bytes]
+        missing = [
+            each
+            for each, path in files.items()
+            if not path.exists() or path.stat().st_size != each.size
+        ]
         with ThreadPoolExecutor(_DOWNLOADS) as pool:
-            list(pool.map(download, [each for each in objects if not files[each].exists()]))
+            list(pool.map(download, missing))
         return files
 
 
@@ -167,17 +209,34 @@ def _translated(what: str) -> Iterator[None]:
     try:
         yield
     except exceptions.NotFound:
-        raise Permanent("SourceNotFound", f"{what} does not exist.") from None
-    except (exceptions.Forbidden, exceptions.Unauthorized, auth_exceptions.RefreshError) as error:
-        raise Permanent(
-            "AuthenticationFailed",
-            f"{what} cannot be read: {getattr(error, 'message', error)} Give spec.source.gcs."
-            "secretRef a key that may list and read it, or have the namespace added to the "
-            "chart's gcs.workloadIdentityNamespaces.",
-        ) from None
-    except (exceptions.GoogleAPIError, auth_exceptions.GoogleAuthError, DataCorruption) as error:
-        raise Transient("SourceUnavailable", f"{what} cannot be read: {error}") from None
-    except OSError as error:
-        if error.errno:  # the volume's; those of the HTTP library have none
+        raise Permanent("SourceNotFound", f"{what} does not exist. Check the URL.") from None
+    except (exceptions.GoogleAPICallError, auth_exceptions.RefreshError) as error:
+        message = f"{what} cannot be read: {_said(error).rstrip('.')}."
+        is_refused = isinstance(error, exceptions.Forbidden | exceptions.Unauthorized)
+        if is_refused or not getattr(error, "retryable", True):
+            raise Permanent(
+                "AuthenticationFailed",
+                f"{message} Give spec.source.gcs.secretRef a key that may list and read it, or "
+                "have the namespace added to the chart's gcs.workloadIdentityNamespaces.",
+            ) from None
+        raise Transient("SourceUnavailable", message) from None
+    except DataCorruption:
+        raise Transient("SourceUnavailable", f"A download from {what} was damaged.") from None
+    except (OSError, urllib3.exceptions.HTTPError, auth_exceptions.GoogleAuthError) as error:
+        if getattr(error, "errno", None):  # the volume's; those of the HTTP library have none
             raise
         raise Transient("SourceUnavailable", f"{what} cannot be reached: {error}") from None
+
+
+def _said(error: Any) -> str:
+    """Only an error in Google's own format is repeated.
+
+    A tenant chooses the endpoint and the key's token_uri, so any other answer may come from a
+    service that only the controller can reach.
+    """
+    match getattr(error, "errors", error.args):
+        case [{"domain": str(), "message": str(text)}, *_] | [_, {"error_description": str(text)}]:
+            return text[:500]
+    if isinstance(error, auth_exceptions.RefreshError):
+        return "no access token was issued"
+    return f"the server answered HTTP {error.code}"

@@ -2,7 +2,6 @@
 
 import io
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from kubedbt_controller.sources.base import Limits, Version, keep_only, locked, 
 from kubedbt_controller.sources.credentials import Credentials
 from kubedbt_controller.sources.remote import Remote
 from kubedbt_controller.sources.repository import Entry, Repository
-from kubedbt_controller.sources.tree import MAX_PATH, Tree, new_tree
+from kubedbt_controller.sources.tree import MAX_LFS_POINTER, MAX_PATH, Tree, new_tree
 from kubedbt_core.errors import did_you_mean
 
 _HASH = re.compile("[0-9a-fA-F]{7,64}")
@@ -63,14 +62,14 @@ class GitSource:
         names = [ref or "HEAD"] if exact else [_BRANCH + ref, _TAG + ref]
         refs = repository.list_refs(names)
         for name in names:
-            if name in refs:
-                return ref or "HEAD", refs[name]
+            if commit := refs.commits.get(name):
+                return ref or refs.default_branch or "HEAD", commit
         if _HASH.fullmatch(ref):
-            with locked(self._cache_dir):
+            with locked(self._cache_dir), repository.dropped_if_damaged():
                 return "", repository.obtain(ref.lower())
         known = [
             name if ref.startswith("refs/") else name.split("/", 2)[2]
-            for name in repository.list_refs([_BRANCH, _TAG])
+            for name in repository.list_refs([_BRANCH, _TAG]).commits
             if name.startswith((_BRANCH, _TAG))
         ]
         listed = ", ".join(f'"{name}"' for name in known[:5]) + (" and more" if known[5:] else "")
@@ -87,18 +86,13 @@ class GitSource:
         used.append(repository.folder)
         if len(used) > 1 + _MAX_SUBMODULES:
             raise too_large(f"{_MAX_SUBMODULES} submodules")
-        try:
+        with repository.dropped_if_damaged():
             repository.obtain(commit)
             entries = {}
             for entry in repository.entries(commit):
                 tree.reserve(entry.size)
                 entries[entry.path] = entry
             pointers = _add_files(tree, repository, list(entries.values()), prefix)
-        except Failure as failure:
-            # A killed git leaves locks and half a download, and a disk may damage the rest.
-            if failure.reason in ("SourceTimedOut", "SourceTooLarge", "GitFailed"):
-                shutil.rmtree(repository.folder, ignore_errors=True)
-            raise
         if pointers:
             url = repository.settings(entries.get(".lfsconfig")).get("lfs.url", "")
             _add_large_files(tree, repository, url, pointers, prefix)
@@ -125,7 +119,7 @@ def _add_files(
                 target = stream.read(min(entry.size, MAX_PATH + 1))
                 tree.add_link(name, target.decode(errors="surrogateescape"))
                 continue
-            if entry.size < lfs.MAX_POINTER:
+            if entry.size < MAX_LFS_POINTER:
                 data = stream.read(entry.size)
                 if pointer := lfs.read_pointer(data):
                     tree.grow(pointer.size - entry.size)

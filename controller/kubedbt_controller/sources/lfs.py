@@ -18,7 +18,6 @@ from kubedbt_controller.errors import Permanent, Transient
 from kubedbt_controller.sources.remote import Remote
 from kubedbt_controller.sources.repository import Repository
 
-MAX_POINTER = 1024
 _POINTER = re.compile(
     rb"\s*version https://(?:git-lfs|hawser)\.github\.com/spec/v1\r?\n(?:ext-.*\n)*"
     rb"oid sha256:([0-9a-f]{64})\r?\nsize (\d+)\s*"

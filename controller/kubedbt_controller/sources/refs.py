@@ -6,6 +6,7 @@ is two small requests: see gitprotocol-http(5) and gitprotocol-v2(5).
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from kubedbt_controller.errors import Permanent
 from kubedbt_controller.sources.remote import Remote
@@ -16,9 +17,18 @@ _VERSION_2 = {"Git-Protocol": "version=2"}
 _FLUSH, _DELIMITER = b"0000", b"0001"
 # An annotated tag is followed by its commit: on the next line with ^{}, or after "peeled:".
 _ID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
-_REF = re.compile(rf"(?P<id>{_ID})\s(?P<name>[^ ^]+)(\^{{}})?( peeled:(?P<peeled>{_ID}))?")
+_REF = re.compile(
+    rf"(?P<id>{_ID})\s(?P<name>[^ ^]+)(\^{{}})?( symref-target:\S+)?( peeled:(?P<peeled>{_ID}))?"
+)
+# As version 2, version 0 and `git ls-remote` name the default branch.
+_DEFAULT = re.compile(
+    rf"(?:^{_ID} HEAD symref-target:|[\0 ]symref=HEAD:|^ref: (?=\S+\tHEAD$))refs/heads/(\S+)"
+)
 
-Refs = dict[str, str]  # a ref's full name, or HEAD: the commit that it leads to
+
+class Refs(NamedTuple):
+    commits: dict[str, str]  # by a ref's full name, or HEAD
+    default_branch: str
 
 
 def discover(web: Web, remote: Remote) -> tuple[Remote, list[str]]:
@@ -34,9 +44,9 @@ def list_refs(web: Web, remote: Remote, prefixes: Sequence[str]) -> Refs:
     """At least the refs whose names start with one of the prefixes."""
     moved, greeting = discover(web, remote)
     if greeting[:1] != ["version 2"]:
-        return parse(line.partition("\0")[0] for line in greeting)
+        return parse(greeting)
     formats = [line for line in greeting if line.startswith("object-format=")]
-    arguments = ["peel", *(f"ref-prefix {prefix}" for prefix in prefixes)]
+    arguments = ["peel", "symrefs", *(f"ref-prefix {prefix}" for prefix in prefixes)]
     answer = web.ask(
         f"{moved}/git-upload-pack",
         str(remote),
@@ -48,11 +58,13 @@ def list_refs(web: Web, remote: Remote, prefixes: Sequence[str]) -> Refs:
 
 def parse(lines: Iterable[str]) -> Refs:
     """Reads either protocol's list, and the output of `git ls-remote`."""
-    refs = {}
+    commits, default_branch = {}, ""
     for line in lines:
-        if found := _REF.fullmatch(line):
-            refs[found["name"]] = found["peeled"] or found["id"]
-    return refs
+        if found := _REF.fullmatch(line.partition("\0")[0]):
+            commits[found["name"]] = found["peeled"] or found["id"]
+        if "HEAD" in line and (found := _DEFAULT.search(line)):
+            default_branch = found[1]
+    return Refs(commits, default_branch)
 
 
 def _packets(lines: Iterable[str]) -> bytes:

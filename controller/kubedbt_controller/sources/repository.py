@@ -66,8 +66,11 @@ class Repository:
         if self.remote.scheme != "ssh":
             return refs.list_refs(self.web, self.remote, prefixes)
         patterns = [f"{prefix}*" for prefix in prefixes]
+        # git applies patterns itself. Only these options spare the server every pull request's ref.
+        is_narrow = all(prefix.startswith(("refs/heads/", "refs/tags/")) for prefix in prefixes)
+        options = ["--heads", "--tags"] if is_narrow else ["--symref"]
         with self._explained(), self._credentials.for_git(self.remote) as env:
-            arguments = ["ls-remote", "--", str(self.remote), *patterns]
+            arguments = ["ls-remote", *options, "--", str(self.remote), *patterns]
             listed = self._run(*arguments, env=env, seconds=self._limits.poll_seconds)
         return refs.parse(listed.splitlines())
 
@@ -97,9 +100,19 @@ class Repository:
             return found
         raise Permanent(
             "RefNotFound",
-            f"No commit {commit} in {self.remote}. Push it, or name one that is there"
+            f"No commit {commit} in {self.remote}. Push it and sync again, or name one that is there"
             + (" by its full hash." if len(commit) < 40 else "."),
         )
+
+    @contextmanager
+    def dropped_if_damaged(self) -> Iterator[None]:
+        """A killed git leaves locks and half a download, and a disk may damage the rest."""
+        try:
+            yield
+        except Failure as failure:
+            if failure.reason in ("SourceTimedOut", "SourceTooLarge", "GitFailed"):
+                shutil.rmtree(self.folder, ignore_errors=True)
+            raise
 
     def entries(self, commit: str) -> Iterator[Entry]:
         """The files, links and submodules of a commit, as they come."""
@@ -199,7 +212,7 @@ class Repository:
         try:
             yield
         except CommandError as error:
-            raise self._failure(self._credentials.mask(str(error))) from None
+            raise self._failure(str(error)) from None
 
     def _failure(self, text: str) -> Failure:
         remote = self.remote
@@ -222,7 +235,7 @@ class Repository:
             )
         if _TOO_LARGE.search(text):
             return self._limits.too_many_bytes()
-        text = text.partition(" fatal: Could not read from remote")[0]
+        text = self._credentials.mask(text).partition(" fatal: Could not read from remote")[0]
         reason = "SourceUnavailable" if text.startswith("ssh: ") else "GitFailed"
         return Transient(reason, f"Cannot read {remote}: {text[-500:]}")
 

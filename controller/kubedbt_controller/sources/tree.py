@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from kubedbt_controller.errors import Permanent
-from kubedbt_controller.sources.base import Limits
+from kubedbt_controller.sources.base import Limits, too_large
 
 # Linux's limits on a path, on one name in it, and on the links followed to resolve it.
 MAX_PATH, _MAX_NAME, _MAX_HOPS = 4095, 255, 40
@@ -25,6 +25,10 @@ MAX_PATH, _MAX_NAME, _MAX_HOPS = 4095, 255, 40
 _MTIME = 946_684_800
 _CHUNK = 1 << 20
 _PROJECT_FILE = "dbt_project.yml"
+# Names are held in memory, and links are followed there.
+_MAX_NAMES, _MAX_STEPS = 32 << 20, 500_000
+MAX_LFS_POINTER = 1024
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class _File(NamedTuple):
@@ -53,7 +57,7 @@ class Tree:
         self._spool = spool
         self._limits = limits
         self._entries: dict[str, _File | str] = {}  # a link is its target
-        self._files = self._size = 0
+        self._files = self._size = self._names = self._steps = 0
 
     def reserve(self, size: int) -> None:
         """Count a file before it is read, so that a source past a limit is refused at once."""
@@ -71,6 +75,12 @@ class Tree:
             chunk = stream.read(min(size, _CHUNK))
             if not chunk:
                 raise EOFError(f"{name} is cut short")
+            if file.size < MAX_LFS_POINTER and chunk.startswith(_LFS_POINTER) and clean_name(name):
+                raise Permanent(
+                    "InvalidSource",
+                    f"The source's {name!r} is a Git LFS pointer, and not the file that it stands "
+                    "for. Run `git lfs pull` before an upload, or commit the file again.",
+                )
             size -= self._spool.write(chunk)
         self._put(name, file)
 
@@ -107,6 +117,9 @@ class Tree:
                 tar.addfile(member, self._spool)
 
     def _put(self, name: str, entry: _File | str) -> None:
+        self._names += len(name) + (len(entry) if isinstance(entry, str) else 0)
+        if self._names > _MAX_NAMES:
+            raise too_large(f"{_MAX_NAMES >> 20} MiB of file names")
         if path := clean_name(name):
             self._entries[path] = entry
 
@@ -126,6 +139,9 @@ class Tree:
         ahead, hops = path.split("/")[::-1], 0
         while ahead:
             part = ahead.pop()
+            self._steps += 1 + len(done) // 16
+            if self._steps > _MAX_STEPS:
+                raise too_large(f"{_MAX_STEPS:,} steps along its links")
             if part == "..":
                 if not done:
                     raise _unsafe(path, "is a link that leads out of the source")

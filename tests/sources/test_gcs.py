@@ -1,0 +1,229 @@
+"""A prefix in a bucket. The emulator has no pages, old generations or logins, so a front adds them."""
+
+import gzip
+import json
+from urllib.parse import parse_qs, quote
+
+import google.auth
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+from google.auth import jwt
+from google.oauth2.credentials import Credentials
+
+from hack.system import free_port
+from kubedbt_controller.errors import Permanent, Transient
+from tests.sources.servers import PROJECT, Lfs, as_json
+
+
+def is_listing(request):
+    return request.path.endswith("/o")
+
+
+def downloads(front):
+    return [each for each in front.requests if each.query.get("alt") == "media"]
+
+
+@pytest.fixture
+def shop(bucket):
+    bucket.upload(PROJECT, "shop/")
+    return f"{bucket.url}/shop"
+
+
+@pytest.mark.parametrize("ending", ["", "/", "//", "\n"])
+def test_prefix_takes_in_no_sibling_and_no_placeholder(bucket, shop, from_gcs, ending):
+    odd = {"models/a b#?%20ü.sql": "odd", "models/empty.sql": ""}
+    bucket.upload({"shop2/a.sql": "", "shop.sql": "", "shop": ""})
+    bucket.upload({"": "", "models/": "", "seeds_$folder$": "", ".git/config": "", **odd}, "shop/")
+    assert from_gcs(shop + ending).files() == PROJECT | odd
+
+
+def test_whole_bucket_is_a_source(bucket, from_gcs):
+    bucket.upload(PROJECT)
+    assert from_gcs(bucket.url).files() == from_gcs(f"{bucket.url}/").files() == PROJECT
+
+
+def test_listing_of_several_pages_is_whole(bucket, shop, gcs_front, from_gcs):
+    def in_pages(request):
+        if not is_listing(request):
+            return None
+        items = json.loads(gcs_front.forward(request)[2])["items"]
+        end = int(request.query.get("pageToken", 0)) + 1000
+        more = items[end:] and "nextPageToken" in request.query["fields"]
+        return as_json(
+            {"items": items[end - 1000 : end], "nextPageToken": (more and str(end)) or None}
+        )
+
+    models = {f"models/m{number}.sql": str(number) for number in range(1000)}
+    bucket.upload(models, "shop/")
+    gcs_front.rule = in_pages
+    assert from_gcs(shop).files() == PROJECT | models
+
+
+def test_only_changed_objects_move(bucket, shop, gcs_front, from_gcs):
+    bucket.upload({"old.sql": "1", "same-size.sql": "1"}, "shop/")
+    reader = from_gcs(shop)
+    reader.files(first := reader.resolve())
+    bucket.upload({"shop2/a.sql": ""})
+    gcs_front.requests.clear()
+    assert reader.resolve() == first
+    assert len(list(filter(is_listing, gcs_front.requests))) == 1
+    bucket.upload({"old.sql": None, "same-size.sql": "2"}, "shop/")
+    assert reader.files() == PROJECT | {"same-size.sql": "2"}
+    assert [each.path.rpartition("%2F")[2] for each in downloads(gcs_front)] == ["same-size.sql"]
+    assert len(list((reader.cache / "objects").iterdir())) == 3
+
+
+def test_upload_in_progress_is_not_a_version(bucket, shop, gcs_front, from_gcs):
+    def upload_after_the_listing(request):
+        answer = gcs_front.forward(request)
+        bucket.upload({f"shop/{len(gcs_front.requests)}.sql": ""})
+        return answer
+
+    gcs_front.rule = upload_after_the_listing
+    with pytest.raises(Transient, match="still changing"):
+        from_gcs(shop).resolve()
+    gcs_front.rule = lambda request: None
+    assert from_gcs(shop).files().keys() > PROJECT.keys()
+
+
+def test_change_after_the_listing_is_not_mixed_in(bucket, shop, from_gcs):
+    version = from_gcs(shop).resolve()
+    bucket.upload({"models/orders.sql": "select 2\n"}, "shop/")
+    from_gcs(shop).fails("SourceChanging", Transient, version)
+
+
+def test_download_is_pinned_to_its_generation(bucket, shop, gcs_front, from_gcs):
+    def overwrite_and_keep_no_old_generation(request):
+        if "orders.sql" not in request.path:
+            return None
+        bucket.upload({"models/orders.sql": "select 2\n"}, "shop/")
+        return "generation" in request.query and (404, {}, b"")
+
+    gcs_front.rule = overwrite_and_keep_no_old_generation
+    assert "orders.sql" in from_gcs(shop).fails("SourceChanging", Transient)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        ((200, {}, b"x" * 100_000), "SourceChanging"),
+        ((200, {"Content-Length": 9}, b"sel"), "SourceUnavailable"),
+        ((200, {"X-Goog-Hash": "crc32c=AAAAAA=="}, b"select 2\n"), "SourceUnavailable"),
+        ((503, {}, b""), "SourceUnavailable"),
+    ],
+    ids=["too long", "cut short", "damaged", "busy"],
+)
+def test_bad_download_is_tried_again(shop, gcs_front, from_gcs, answer, reason):
+    gcs_front.rule = lambda request: "orders.sql" in request.path and answer
+    from_gcs(shop).fails(reason, Transient)
+    gcs_front.rule = lambda request: None
+    assert from_gcs(shop).files() == PROJECT
+
+
+def test_object_stored_gzipped_is_expanded_within_the_limit(bucket, shop, from_gcs):
+    bucket.upload({"seed.csv": gzip.compress(b"0" * 2_000_000)}, "shop/", content_encoding="gzip")
+    assert from_gcs(shop).files()["seed.csv"] == "0" * 2_000_000
+    from_gcs(shop, bytes=1 << 20).fails("SourceTooLarge")
+
+
+@pytest.mark.parametrize("name", ["../outside.sql", "models/../../../outside.sql", "/outside.sql"])
+def test_name_that_leads_out_is_refused(bucket, shop, gcs_front, from_gcs, name):
+    bucket.upload({name: ""}, "shop/")
+    assert f"{name!r} leads out" in from_gcs(shop).fails("UnsafeSource")
+    assert not downloads(gcs_front)
+
+
+def test_lfs_pointer_that_was_uploaded_is_refused(bucket, shop, from_gcs):
+    bucket.upload({"seed.csv": Lfs("").pointer("id\n")}, "shop/")
+    assert "git lfs pull" in from_gcs(shop).fails("InvalidSource")
+
+
+@pytest.mark.parametrize("limit", [{"files": 1}, {"bytes": 10}])
+def test_prefix_past_a_limit_is_refused_before_anything_moves(shop, gcs_front, from_gcs, limit):
+    from_gcs(shop, **limit).fails("SourceTooLarge")
+    assert not downloads(gcs_front)
+
+
+def test_source_that_is_not_there_is_named(bucket, from_gcs):
+    for url in (f"{bucket.url}/nothing", f"{bucket.url}/nothing.zip", "gs://nothing/shop"):
+        assert url in from_gcs(url).fails("SourceNotFound")
+    from_gcs("gs://shop-/dbt").fails("InvalidURL")
+    down = f"http://127.0.0.1:{free_port()}"
+    from_gcs(bucket.url, endpoint=down).fails("SourceUnavailable", Transient)
+
+
+def test_googles_refusal_is_repeated_and_no_other_page_is(shop, gcs_front, from_gcs):
+    error = {"domain": "global", "reason": "forbidden", "message": "Lacks storage.objects.list."}
+    gcs_front.rule = lambda request: as_json({"error": {"errors": [error]}}, 403)
+    assert "Lacks storage.objects.list. Give" in from_gcs(shop).fails("AuthenticationFailed")
+    gcs_front.rule = lambda request: (400, {}, b"internal page")
+    assert from_gcs(shop).fails("SourceUnavailable", Transient).endswith("answered HTTP 400.")
+    gcs_front.rule = lambda request: (200, {}, b"internal page")
+    assert "internal" not in from_gcs(shop).fails("SourceUnavailable", Transient)
+
+
+@pytest.fixture(scope="module")
+def private_key():
+    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    key = rsa.generate_private_key(65537, 2048)
+    return key.private_bytes(*form, serialization.NoEncryption()).decode()
+
+
+@pytest.fixture
+def key(private_key, gcs_front):
+    fields = {"client_email": "dbt@example.com", "token_uri": f"{gcs_front.url}/token"}
+    return json.dumps({"type": "service_account", "private_key": private_key, **fields}) + "\n"
+
+
+def test_key_from_a_secret_logs_in(shop, key, gcs_front, from_gcs):
+    def guard(request):
+        if request.path == "/token":
+            claims = jwt.decode(parse_qs(request.body)[b"assertion"][0], verify=False)
+            return as_json({"access_token": quote(claims["iss"]), "expires_in": 3600})
+        return request.headers["Authorization"] != "Bearer dbt%40example.com" and (401, {}, b"")
+
+    gcs_front.rule = guard
+    assert "secretRef" in from_gcs(shop).fails("AuthenticationFailed")
+    assert from_gcs(shop, {"serviceaccount": key}).files() == PROJECT
+
+
+@pytest.mark.parametrize(
+    ("answer", "said"),
+    [
+        (as_json({"error": "invalid_grant", "error_description": "Revoked."}, 400), "Revoked."),
+        ((400, {}, b"internal page"), "no access token was issued."),
+    ],
+)
+def test_key_that_is_refused_is_explained(shop, key, gcs_front, from_gcs, answer, said):
+    gcs_front.rule = lambda request: answer
+    message = from_gcs(shop, {"serviceaccount": key}).fails("AuthenticationFailed")
+    assert f"cannot be read: {said} Give" in message
+
+
+@pytest.mark.parametrize(
+    "secret",
+    [
+        {"key.json": "marker"},
+        *({"serviceaccount": text} for text in ("", "marker", "[]", '{"type": "marker"}')),
+    ],
+)
+def test_secret_with_no_key_is_refused_and_not_repeated(from_gcs, secret):
+    with pytest.raises(Permanent, match='"serviceaccount"') as caught:
+        from_gcs("gs://bucket", secret).open()
+    assert "marker" not in str(caught.value)
+
+
+def test_controllers_identity_is_lent_only_to_listed_namespaces_and_its_own_endpoint(
+    shop, gcs_front, from_gcs, monkeypatch
+):
+    def logins(**options):
+        gcs_front.requests.clear()
+        from_gcs(shop, **options).resolve()
+        return {each.headers["Authorization"] for each in gcs_front.requests if is_listing(each)}
+
+    # In place of the metadata server.
+    monkeypatch.setattr(google.auth, "default", lambda **_: (Credentials("controller"), None))
+    assert logins() == {None}
+    assert logins(ambient_identity=True) == {"Bearer controller"}
+    assert logins(ambient_identity=True, endpoint=gcs_front.url) == {None}
