@@ -197,6 +197,7 @@ class RunnerOperator(KubernetesPodOperator):
         request["lineage"] = _is_lineage_wanted()
         # A clear raises max_tries to this try plus the retries, so only a retry lies above this.
         request["resume"] = ti.try_number > (ti.max_tries or 0) - (self.retries or 0) + 1
+        request["series"] = ti.max_tries or 0
         if work.request["action"] != "command":
             request |= self.window(context)
         request |= work.request

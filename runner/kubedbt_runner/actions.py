@@ -13,7 +13,7 @@ from kubedbt_runner import archives, invocation, jinja_graph, layout, output, re
 from kubedbt_runner.part import END, START, Part, build_arguments
 from kubedbt_runner.protocol import Failure
 from kubedbt_runner.records import GOOD
-from kubedbt_runner.report import Report, records_of
+from kubedbt_runner.report import Report, kept_result, records_of
 from kubedbt_runner.workspace import Workspace
 
 T = TypeVar("T")
@@ -97,7 +97,8 @@ def nodes(space: Workspace) -> None:
 
 
 def whole(space: Workspace) -> None:
-    _, previous = _while_dbt_loads(lambda: (space.download(), records.previous_try(space)))
+    _while_dbt_loads(space.download)
+    previous = records.previous_try(space)
     part = Part(_planned(space), space.request.get("order", {}), hooks=[START, END])
 
     def on_parsed(task: Any) -> None:
@@ -129,7 +130,7 @@ def end(space: Workspace) -> None:
     for each in stored:
         jinja_graph.merged(part.notes, each.get("notes", {}))
     try:
-        part.run(space, piece.manifest() if is_cut else None)
+        part.run(space, piece.manifest() if is_cut else None, _selection_arguments(space))
     finally:
         if task := part.task:
             hooks = task.node_results[len(found) :]
@@ -168,10 +169,20 @@ def command(space: Workspace) -> None:
     if not answer.success:
         raise Failure(f"dbt {' '.join(words)} failed; its log says why.", retry=True)
     if words[0] == "docs":
-        page = (space.target_dir / "static_index.html").read_text("utf-8")
-        space.store.put(layout.DOCS, archives.compress(output.masked(page).encode()))
+        space.store.put(layout.DOCS, archives.compress(_docs_page(space).encode()))
     elif not results:
         raise Failure(f"dbt {' '.join(words)} found nothing to do. Check the selection.")
+
+
+def _docs_page(space: Workspace) -> str:
+    """dbt puts its JSON into a script as it is, where a description's </script> would end it."""
+    page = (space.target_dir / "static_index.html").read_text("utf-8")
+    for name in ("manifest", "catalog"):
+        data = (space.target_dir / f"{name}.json").read_text("utf-8")
+        page = page.replace(
+            data, output.masked_json(data.encode()).decode().replace("<", "\\u003c")
+        )
+    return page
 
 
 def _build(
@@ -183,6 +194,8 @@ def _build(
     left = set(part.nodes) - {each["unique_id"] for each in done}
     if done:
         print(f"Keeping {len(done)} of {len(part.nodes)} nodes from the previous try.")
+    for each in done:
+        output.emit({"result": kept_result(each)})
     if not left and not part.hooks:
         return
     if len(left) > 1 or manifest is None or "event_time_start" in space.request:

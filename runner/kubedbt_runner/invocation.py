@@ -66,7 +66,8 @@ def is_worth_retrying(error: BaseException) -> bool:
 def one_line(message: str) -> str:
     """dbt gives an error's kind and file on one line, and its cause on the next."""
     lines = [line.strip() for line in message.strip().splitlines() if line.strip()]
-    return "\n".join([": ".join(lines[:2]), *lines[2:]])
+    first = ": ".join([*(line.rstrip(":") for line in lines[:1]), *lines[1:2]])
+    return "\n".join([first, *lines[2:]])
 
 
 def warehouse(config: Any) -> dict[str, str]:

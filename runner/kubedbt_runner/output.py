@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from kubedbt_runner.protocol import EVENT_PREFIX, Event, Outcome
 
@@ -62,7 +62,7 @@ def masked_json(data: bytes) -> bytes:
 
 def shortened(outcome: Outcome) -> Outcome:
     """Masked first, so that the cut leaves no half of a secret."""
-    outcome = masked(outcome)
+    outcome = cast(Outcome, masked(outcome))
     while len(json.dumps(outcome)) > _OUTCOME_BYTES:
         message = outcome["message"][:_OUTCOME_BYTES]
         outcome["message"] = message[: len(message) * 3 // 4] + " ..."

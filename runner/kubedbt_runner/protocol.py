@@ -65,7 +65,7 @@ class Request(TypedDict, total=False):
     nodes: list[str]  # unique ids; a source stands for its freshness check
     order: dict[str, list[str]]  # for a node, the others of `nodes` that must succeed before it
     plan: dict[str, list[str]]  # start, end, whole: the nodes of every task
-    selection: Selection  # start, whole
+    selection: Selection  # start, end, whole
     states: dict[str, str]  # end: Airflow's state of each task of `plan` that is not "success"
     args: list[str]  # command
     target: str
@@ -75,6 +75,7 @@ class Request(TypedDict, total=False):
     event_time_end: str
     lineage: bool  # report each built relation's columns
     resume: bool  # nodes, whole: keep what the previous try of this task built
+    series: int  # with resume: the same for a task's tries, until a person clears the task
 
 
 class Private(TypedDict, total=False):
@@ -96,6 +97,7 @@ class Result(TypedDict, total=False):
     rows_affected: int
     failures: int
     compiled_code: str
+    kept: bool  # built by an earlier try, so with no file, SQL or lineage
     # With `lineage`:
     columns: list[list[str]]  # name and type
     relations: dict[str, list[str]]  # database, schema and name, of the node and what it reads

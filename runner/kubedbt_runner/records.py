@@ -37,7 +37,7 @@ class Start(TypedDict):
 class Stored(TypedDict, total=False):
     """What one task leaves."""
 
-    invocation_id: str
+    series: str
     at: float
     records: list[Record]
     notes: dict[str, Any]
@@ -55,7 +55,7 @@ def load_start(space: Workspace) -> Start | None:
 
 
 def save(space: Workspace, stored: Stored) -> None:
-    stamp: Stored = {"invocation_id": space.request["run"]["invocation_id"], "at": time.time()}
+    stamp: Stored = {"series": _series(space), "at": time.time()}
     space.store.put(_own_path(space), _encode({**stored, **stamp}))
 
 
@@ -63,7 +63,7 @@ def previous_try(space: Workspace) -> Stored:
     """What a retry need not build again. Empty for a first try, and after a person's clear."""
     data = space.store.get(_own_path(space)) if space.request.get("resume") else None
     stored: Stored = _decode(data) if data else {}
-    return stored if stored.get("invocation_id") == space.request["run"]["invocation_id"] else {}
+    return stored if stored.get("series") == _series(space) else {}
 
 
 def load_all(space: Workspace) -> list[Stored]:
@@ -119,6 +119,11 @@ def _made_up(unique_id: str, status: str, message: str | None) -> Record:
     empty = dict.fromkeys(("failures", "compiled", "compiled_code", "relation_name"))
     timing = {"timing": [], "thread_id": "Thread-1", "execution_time": 0.0, "adapter_response": {}}
     return {"unique_id": unique_id, "status": status, "message": message, **timing, **empty}
+
+
+def _series(space: Workspace) -> str:
+    """The first try after a clear may be lost, and leave the results from before it in place."""
+    return f"{space.request['run']['invocation_id']}/{space.request.get('series', 0)}"
 
 
 def _own_path(space: Workspace) -> str:

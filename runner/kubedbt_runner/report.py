@@ -12,6 +12,8 @@ from kubedbt_runner.records import GOOD, Record
 
 # Airflow keeps a task's compiled SQL in its database.
 _MAX_CODE = 100_000
+# The result of run-operation has no node, and neither has that of a hook in dbt 1.8.
+_NO_NODE = ""
 
 
 class Report:
@@ -19,6 +21,7 @@ class Report:
 
     def __init__(self, *, lineage: bool) -> None:
         from dbt.task.base import BaseRunner
+        from dbt.task.run_operation import RunOperationTask
         from dbt.task.runnable import GraphRunnableTask
 
         self.results: list[Any] = []
@@ -28,6 +31,7 @@ class Report:
         handle_exception = BaseRunner.handle_exception
         call_runner = GraphRunnableTask.call_runner
         handle_result = GraphRunnableTask._handle_result
+        run_operation = RunOperationTask._run_unsafe
 
         def on_exception(runner: Any, error: Exception, context: Any) -> Any:
             self._errors.setdefault(runner.node.unique_id, error)
@@ -45,6 +49,14 @@ class Report:
                 self.results.append(result)
                 output.emit({"result": self._event(task, result)})
 
+        def on_operation(task: Any, *arguments: Any) -> Any:
+            try:
+                return run_operation(task, *arguments)
+            except Exception as error:
+                self._errors[_NO_NODE] = error
+                raise
+
+        RunOperationTask._run_unsafe = on_operation
         BaseRunner.handle_exception = on_exception
         self._follow_batches()
         GraphRunnableTask.call_runner = on_call
@@ -80,12 +92,12 @@ class Report:
     def _may_pass(self, result: Any) -> bool:
         if result.status == "fail" or (hasattr(result, "age") and result.status == "error"):
             return False
-        error = self._errors.get(result.node.unique_id) if hasattr(result, "node") else None
+        error = self._errors.get(result.node.unique_id if hasattr(result, "node") else _NO_NODE)
         return error is None or invocation.is_worth_retrying(error)
 
     def _cause(self, result: Any) -> str:
-        if not hasattr(result, "node"):  # a hook of dbt 1.8
-            return invocation.one_line(result.message)
+        if not hasattr(result, "node"):
+            return invocation.one_line(str(self._errors.get(_NO_NODE) or result.message))
         node = result.node
         error = self._errors.get(node.unique_id)
         text = str(getattr(error, "msg", None) or error or result.message or result.status).strip()
@@ -140,6 +152,20 @@ def records_of(results: Iterable[Any]) -> list[Record]:
     return found
 
 
+def kept_result(record: Record) -> Result:
+    """For a node that an earlier try built, since Airflow forgets what that try reported."""
+    result: Result = {
+        "unique_id": record["unique_id"],
+        "status": record["status"],
+        "message": record["message"] or "",
+        "seconds": round(record["execution_time"], 3),
+        "kept": True,
+    }
+    if record["failures"] is not None:
+        result["failures"] = record["failures"]
+    return result
+
+
 def results_of(records: Iterable[Record], manifest: Any) -> list[Any]:
     """As on-run-end would see them had this process built them."""
     from dbt.artifacts.schemas.run import RunResult, RunResultOutput
@@ -149,6 +175,10 @@ def results_of(records: Iterable[Record], manifest: Any) -> list[Any]:
         stored, node = RunResultOutput.from_dict(record), nodes[record["unique_id"]]
         if stored.compiled and hasattr(node, "compiled_code"):
             node.compiled, node.compiled_code = True, stored.compiled_code
+        for step in stored.timing:  # dbt keeps these with no zone, and writes them with one.
+            for name in ("started_at", "completed_at"):
+                moment = getattr(step, name)
+                setattr(step, name, moment and moment.replace(tzinfo=None))
         names = RunResult.__dataclass_fields__.keys() & vars(stored).keys()
         results.append(RunResult(node=node, **{name: getattr(stored, name) for name in names}))
     return results

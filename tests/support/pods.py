@@ -65,8 +65,8 @@ class Project:
         )
         return self
 
-    def parse(self):
-        self.pod({"action": "parse"}).expect_ok()
+    def parse(self, private=None):
+        self.pod({"action": "parse"}, private).expect_ok()
         self.graph = local.graph_in(self.revision)
         return self
 
@@ -114,12 +114,15 @@ class Run:
             self.task(ALL_NODES)
             return self
         self.start().expect_ok()
+        self.tasks().end().expect_ok()
+        return self
+
+    def tasks(self):
         for task in self.plan.tasks.values():
             if self.states.keys() & task.upstream:
                 self.states[task.id] = "upstream_failed"
             elif not self.task(task.id).ok:
                 self.states[task.id] = "failed"
-        self.end().expect_ok()
         return self
 
     def end(self):

@@ -1,0 +1,1 @@
+{% if execute %}{{ exceptions.raise_compiler_error('No such region.') }}{% endif %} select 1

@@ -1,0 +1,1 @@
+{{ config(enabled=var('fault') == 'rewire') }} select 1 as id

@@ -1,0 +1,108 @@
+"""Projects as people lay them out: their folders, packages and profiles."""
+
+import gzip
+import shutil
+
+import pytest
+
+from hack.gitserver import write_files
+from kubedbt_runner import archives, layout
+from tests.support.pods import Project
+
+SHOP = {"dbt_project.yml": "{name: shop, profile: shop}", "models/a.sql": "select 1 as id"}
+
+
+@pytest.fixture
+def project(tmp_path, dbt):
+    return Project(tmp_path, dbt)
+
+
+def test_a_project_reaches_the_rest_of_its_source(project, postgres):
+    files = {
+        "a/b/dbt_project.yml": "{name: shop, profile: shop, macro-paths: [../../macros],"
+        " seed-paths: [seeds, ../../data], target-path: ../../../elsewhere}",
+        "a/b/packages.yml": "packages:\n- local: \"{{ var('up') }}\"\n"
+        "- local: \"{{ env_var('LIBRARY') }}\"",
+        "a/b/models/total.sql": "select {{ two() }} + {{ lib.one() }} as total",
+        "a/dbt_project.yml": "name: parent",
+        "a/seeds/of_parent.csv": "id\n1\n",
+        "data/outside.csv": "id\n2\n",
+        "shared/real.csv": "id\n3\n",
+        "macros/two.sql": "{% macro two() %}2{% endmacro %}",
+        "lib/dbt_project.yml": "name: lib",
+        "lib/macros/one.sql": "{% macro one() %}1{% endmacro %}",
+    }
+    link = project.folder / "files/a/b/seeds/linked.csv"
+    link.parent.mkdir(parents=True)
+    link.symlink_to("../../../shared/real.csv")
+    project.settings |= {"path": "a/b", "vars": {"up": "../"}}
+    private = {"env": {"LIBRARY": "../../lib"}}
+    project.upload(files, postgres.output()).parse(private)
+    built = project.run(private, pack=["resource_type:seed"]).all().expect_ok()
+    assert postgres.tables() == {
+        "of_parent": [(1,)],
+        "outside": [(2,)],
+        "linked": [(3,)],
+        "total": [(3,)],
+    }
+    assert not [name for name, pod in built.pods.items() if "parses the whole" in pod.log]
+    assert not (project.folder / "work/elsewhere").exists()
+
+
+def test_a_private_package_is_fetched_once_while_its_lock_is_unchanged(
+    project, postgres, git_server
+):
+    repo = git_server.create("lib", password="marker-git")
+    commit = repo.push({"dbt_project.yml": "name: lib", "models/theirs.sql": "select 1 as id"})
+    write_files(project.folder / "secret", {"username": "git", "password": "marker-git\n"})
+    listing = f"packages: [{{git: '{repo.url}', revision: '{commit}'}}]"
+    project.upload({**SHOP, "packages.yml": listing}, postgres.output())
+    refused = project.pod({"action": "parse"})
+    assert refused.message.startswith("dbt deps failed")
+
+    project.settings |= {
+        "git_secret_dir": str(project.folder / "secret"),
+        "git_url": f"{git_server.url}/shop.git",
+    }
+    assert "model.lib.theirs" in project.parse().graph.nodes
+    installed = (project.revision / layout.PACKAGES).read_bytes()
+    assert b"marker-git" not in gzip.decompress(installed)
+
+    def next_revision(files):
+        shutil.move(project.revision / layout.PACKAGES, project.revision / layout.PREVIOUS_PACKAGES)
+        git_server.requests.clear()
+        assert "model.lib.theirs" in project.upload(files).parse().graph.nodes
+        return git_server.requests
+
+    archives.unpack(installed, project.folder / "installed")
+    lock = (project.folder / "installed/source/package-lock.yml").read_text()
+    assert next_revision({"package-lock.yml": lock})
+    assert not next_revision({"models/b.sql": "select 2 as id"})
+
+
+def test_a_project_with_no_profile_parses_and_runs_on_a_connections(
+    project, postgres_server, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(project.folder))
+    project.upload(SHOP).parse()
+    assert "Give the DAG a conn_id" in project.run().start().message
+    database = postgres_server.create_database(password="""p'a"s{{ s }}$(w) é""")
+    project.run({"profile": database.output()}).all().expect_ok()
+    assert database.tables() == {"a": [(1,)]}
+
+
+def test_the_merged_results_hide_the_profiles_password_with_no_end_hook(project, postgres):
+    leak = {"models/a.sql": 'select \'{{ env_var("WORD", "") }}\'::int as id'}
+    project.upload(SHOP | leak, postgres.output()).parse()
+    built = project.run({"env": {"WORD": postgres.password}}).all()
+    (result,) = built.artifact("run_results.json")["results"]
+    assert result["compiled_code"] == "select '***'::int as id"
+    assert postgres.password not in str([result, built.artifact("manifest.json")])
+
+
+def test_a_broken_ref_fails_the_parse_with_its_file(project, postgres):
+    project.upload(SHOP | {"models/b.sql": "select * from {{ ref('x') }}"}, postgres.output())
+    pod = project.pod({"action": "parse"})
+    assert "models/b.sql" in pod.message.splitlines()[0]
+    assert not pod.outcome["retry"]
+    assert not (project.revision / layout.MANIFEST).exists()
