@@ -140,7 +140,7 @@ def test_folders_do_not_count_as_files(uploaded):
         {"zeros": "0" * 500_000}
         | {f"{n}": {"type": tarfile.LNKTYPE, "linkname": "zeros"} for n in range(3)},
         {f"{n}": {"type": tarfile.DIRTYPE} for n in range(2000)},
-        {f"{n}": {"pax_headers": {"comment": "0" * 60_000}} for n in range(50)},
+        {f"{n}": {"pax_headers": {"comment": "x" * 60_000}} for n in range(50)},
         {f"{n}": "-> " + "a/" * 2000 for n in range(50)},
     ],
     ids=["copies", "folders", "headers", "deep links"],
@@ -165,7 +165,7 @@ def flipped(data, at):
         ("cut-between-files.tar.gz", gzip.compress(tar(PROJECT)[:1024])[:-8]),
         ("bad-header.tar.gz", gzip.compress(flipped(tar(PROJECT), 1024))),
         ("bad-content.tar.gz", flipped(gzip.compress(tar(PROJECT), 0), 530)),
-        ("long-header.tar.gz", tar_gz({"a": {"pax_headers": {"comment": "0" * 100_000}}})),
+        ("long-header.tar.gz", tar_gz({"a": {"pax_headers": {"comment": "x" * 100_000}}})),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

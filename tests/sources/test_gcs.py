@@ -1,4 +1,4 @@
-"""A prefix in a bucket. The emulator has no pages, old generations or logins, so a front adds them."""
+"""A prefix in a bucket. A front adds what the emulator lacks: pages, pinning and logins."""
 
 import gzip
 import json
@@ -128,8 +128,10 @@ def test_object_stored_gzipped_is_expanded_within_the_limit(bucket, shop, from_g
 
 
 @pytest.mark.parametrize("name", ["../outside.sql", "models/../../../outside.sql", "/outside.sql"])
-def test_name_that_leads_out_is_refused(bucket, shop, gcs_front, from_gcs, name):
-    bucket.upload({name: ""}, "shop/")
+def test_name_that_leads_out_is_refused(shop, gcs_front, from_gcs, name):
+    # Google takes such names, and the emulator does not.
+    listing = as_json({"items": [{"name": f"shop/{name}", "generation": "1", "size": "0"}]})
+    gcs_front.rule = lambda request: listing
     assert f"{name!r} leads out" in from_gcs(shop).fails("UnsafeSource")
     assert not downloads(gcs_front)
 

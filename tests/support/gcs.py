@@ -31,7 +31,7 @@ class Bucket:
                 blob.delete()
             else:
                 blob.content_encoding = content_encoding
-                blob.upload_from_string(content, "application/octet-stream")
+                blob.upload_from_string(content, "application/octet-stream", retry=None)
 
 
 class Emulator:

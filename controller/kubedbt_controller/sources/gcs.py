@@ -210,15 +210,13 @@ def _translated(what: str) -> Iterator[None]:
         yield
     except exceptions.NotFound:
         raise Permanent("SourceNotFound", f"{what} does not exist. Check the URL.") from None
+    except auth_exceptions.InvalidOperation:  # A 401 makes the client renew a login that it lacks.
+        raise _refused(f"{what} is not public.") from None
     except (exceptions.GoogleAPICallError, auth_exceptions.RefreshError) as error:
         message = f"{what} cannot be read: {_said(error).rstrip('.')}."
         is_refused = isinstance(error, exceptions.Forbidden | exceptions.Unauthorized)
         if is_refused or not getattr(error, "retryable", True):
-            raise Permanent(
-                "AuthenticationFailed",
-                f"{message} Give spec.source.gcs.secretRef a key that may list and read it, or "
-                "have the namespace added to the chart's gcs.workloadIdentityNamespaces.",
-            ) from None
+            raise _refused(message) from None
         raise Transient("SourceUnavailable", message) from None
     except DataCorruption:
         raise Transient("SourceUnavailable", f"A download from {what} was damaged.") from None
@@ -226,6 +224,14 @@ def _translated(what: str) -> Iterator[None]:
         if getattr(error, "errno", None):  # the volume's; those of the HTTP library have none
             raise
         raise Transient("SourceUnavailable", f"{what} cannot be reached: {error}") from None
+
+
+def _refused(why: str) -> Permanent:
+    return Permanent(
+        "AuthenticationFailed",
+        f"{why} Give spec.source.gcs.secretRef a key that may list and read it, or have the "
+        "namespace added to the chart's gcs.workloadIdentityNamespaces.",
+    )
 
 
 def _said(error: Any) -> str:

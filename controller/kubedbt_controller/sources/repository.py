@@ -40,7 +40,6 @@ _ENV = {
 }
 _ALL_HISTORY = 2**31 - 1
 _NO_SUCH_COMMIT = re.compile("not our ref|unadvertised object|couldn't find remote ref")
-_TOO_LARGE = re.compile("died of signal 25|File too large|attempting to allocate")
 _MAX_SETTINGS = 1 << 20
 
 
@@ -66,7 +65,7 @@ class Repository:
         if self.remote.scheme != "ssh":
             return refs.list_refs(self.web, self.remote, prefixes)
         patterns = [f"{prefix}*" for prefix in prefixes]
-        # git applies patterns itself. Only these options spare the server every pull request's ref.
+        # git applies patterns itself. Only these options leave out pull requests' refs.
         is_narrow = all(prefix.startswith(("refs/heads/", "refs/tags/")) for prefix in prefixes)
         options = ["--heads", "--tags"] if is_narrow else ["--symref"]
         with self._explained(), self._credentials.for_git(self.remote) as env:
@@ -233,7 +232,10 @@ class Repository:
                 "SourceNotFound",
                 f"Cannot find {remote}. Check the URL, and that the Secret's key may read it.",
             )
-        if _TOO_LARGE.search(text):
+        # git does not say why a download died when the kernel stopped it at the limit.
+        downloads = self.folder.glob("objects/pack/tmp_pack_*")
+        is_cut = any(each.stat().st_size >= self._limits.bytes for each in downloads)
+        if is_cut or "attempting to allocate" in text:
             return self._limits.too_many_bytes()
         text = self._credentials.mask(text).partition(" fatal: Could not read from remote")[0]
         reason = "SourceUnavailable" if text.startswith("ssh: ") else "GitFailed"
