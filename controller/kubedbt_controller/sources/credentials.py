@@ -91,7 +91,7 @@ class Credentials:
             with self.ssh(remote) as command:
                 yield {"GIT_SSH_COMMAND": shlex.join(command), "GIT_SSH_VARIANT": "ssh"}
             return
-        env = {}
+        env: dict[str, str] = {}
         if header := self.authorization(remote):
             env |= {
                 "GIT_CONFIG_COUNT": "1",

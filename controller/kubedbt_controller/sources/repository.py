@@ -99,7 +99,7 @@ class Repository:
             return found
         raise Permanent(
             "RefNotFound",
-            f"No commit {commit} in {self.remote}. Push it and sync again, or name one that is there"
+            f"No commit {commit} in {self.remote}. Push it and sync again, or name another"
             + (" by its full hash." if len(commit) < 40 else "."),
         )
 
