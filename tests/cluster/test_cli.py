@@ -1,0 +1,169 @@
+"""The installed `kubedbt` command, against the controller."""
+
+import json
+import os
+import pty
+import secrets
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from hack.kube import RELEASE, SYSTEM
+from hack.system import free_port
+from kubedbt_core.commands import permissions
+from tests.support.cluster import AIRFLOW_ACCOUNT, APART, NAMESPACE
+
+PROGRAM = Path(sys.executable).with_name("kubedbt")
+RBAC = "/apis/rbac.authorization.k8s.io/v1/namespaces"
+
+
+@pytest.fixture(scope="module")
+def kubedbt(kube):
+    def run(*arguments, code=0, kubeconfig=kube.kubeconfig, stderr=subprocess.PIPE):
+        env = {**os.environ, "KUBECONFIG": str(kubeconfig), "TERM": "xterm"}
+        command = [PROGRAM, *map(str, arguments)]
+        done = subprocess.run(command, env=env, text=True, stdout=subprocess.PIPE, stderr=stderr)
+        assert done.returncode == code, (done.stdout, done.stderr)
+        assert "Traceback" not in (done.stderr or "")
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def shop(new_project):
+    return new_project().apply().wait_ready()
+
+
+def test_sync_waits_for_a_push_and_status_shows_it(kubedbt, shop):
+    before = shop.status["revision"]
+    commit = shop.repo.push({"models/totals.sql": "select * from {{ ref('orders') }}"})
+    done = kubedbt("sync", "--wait", shop.ref)
+    after = shop.status["revision"]
+    assert after != before
+    assert done.stdout == f"{shop.ref} is at revision {after}, from main@sha1:{commit}.\n"
+    assert f"Parsing main@sha1:{commit[:12]}" in done.stderr
+
+    lines = [line.split() for line in kubedbt("status", shop.ref).stdout.splitlines()]
+    assert ["State:", "Ready"] in lines
+    assert [line[0] for line in lines[-2:]] == [after, before]
+    assert lines[-2][2:] == ["2", f"main@sha1:{commit}"]
+    rows = [line.split()[:4] for line in kubedbt("status").stdout.splitlines()]
+    assert [str(shop.ref), "Ready", after, "2"] in rows
+
+    assert kubedbt("ls", shop.ref, "-s", "orders+1").stdout.split() == [
+        "model.shop.orders",
+        "model.shop.totals",
+    ]
+    tasks = json.loads(kubedbt("plan", shop.ref, "-o", "json").stdout)
+    assert {task["id"]: task["upstream"] for task in tasks}["totals.run"] == ["orders.run"]
+
+
+def test_sync_fails_with_the_cause_until_it_is_mended(kubedbt, shop):
+    revision = shop.status["revision"]
+    shop.repo.push({"models/broken.sql": "select * from {{ ref('[bold]nothing') }}"})
+    cause = kubedbt("sync", "--wait", shop.ref, code=1).stderr
+    assert "models/broken.sql" in cause
+    assert "[bold]nothing" in cause
+    assert f"Runs keep using revision {revision}." in cause
+    assert "models/broken.sql" in kubedbt("doctor", shop.ref, code=1).stdout
+
+    shop.repo.git("reset", "--hard", "HEAD~")
+    ours, theirs = pty.openpty()
+    assert revision in kubedbt("sync", "--wait", shop.ref, stderr=theirs).stdout
+    os.close(theirs)
+    shown = b""
+    with open(ours, "rb", buffering=0) as terminal, suppress(OSError):  # noqa: PTH123
+        while chunk := terminal.read(4096):
+            shown += chunk
+    assert b"0:00:0" in shown
+
+
+def test_suspended_project_is_not_waited_for(kubedbt, new_project):
+    project = new_project().apply(suspend=True)
+    assert "spec.suspend" in kubedbt("sync", "--wait", project.ref, code=1).stderr
+    assert "no revision yet" in kubedbt("ls", project.ref, code=1).stderr
+
+
+def test_project_that_nobody_watches_times_out_and_doctor_says_why(kubedbt, new_project):
+    project = new_project(namespace=APART[1]).apply()
+    assert "Asked" in kubedbt("sync", project.ref).stdout
+    waited = kubedbt("sync", "--wait", "--timeout=1s", project.ref, code=1).stderr
+    assert "did not sync in 1 s. Waiting for the controller." in waited
+    report = kubedbt("doctor", project.ref, code=1).stdout
+    assert f"FAIL  No controller watches {APART[1]}.\n      Fix: " in report
+
+
+def test_doctor_passes_a_sound_install(kubedbt, shop):
+    report = kubedbt("doctor", shop.ref).stdout.splitlines()
+    assert {line.split()[0] for line in report} == {"ok"}
+    subjects = ("Controller", "airflow/worker", "is ready", "dbt 1.11", "The store holds")
+    assert all(subject in line for subject, line in zip(subjects, report, strict=True))
+
+
+def test_doctor_names_the_permissions_that_an_account_lacks(kubedbt, kube, shop):
+    name = f"cli-{secrets.token_hex(3)}"
+    version = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": name}}
+    rules = kube.api.get(f"{RBAC}/{NAMESPACE}/roles/{RELEASE}-airflow")["rules"]
+    role = {"kind": "Role", "rules": [r for r in rules if r["resources"] != ["secrets"]]}
+    binding = {
+        "kind": "RoleBinding",
+        "roleRef": {"kind": "Role", "name": name},
+        "subjects": [{"kind": "Group", "name": f"system:serviceaccounts:{name}"}],
+    }
+    kube.create(NAMESPACE, version | role, version | binding)
+    report = kubedbt("doctor", shop.ref, "--as", f"{name}/worker", code=1).stdout
+    assert f"{name}/worker may not: create secrets, get services/proxy {RELEASE}:http" in report
+    assert f"{{serviceAccount: {name}/worker, namespaces: [{NAMESPACE}]}}" in report
+
+
+def test_doctor_asks_for_exactly_what_the_chart_grants(kube):
+    granted = {
+        (namespace, verb, resource, name)
+        for namespace, role in ((NAMESPACE, "airflow"), (SYSTEM, "store-reader"))
+        for rule in kube.api.get(f"{RBAC}/{namespace}/roles/{RELEASE}-{role}")["rules"]
+        for verb in rule["verbs"]
+        for resource in rule["resources"]
+        for name in rule.get("resourceNames", [""])
+    }
+    assert set(permissions.needed(NAMESPACE, SYSTEM, RELEASE)) == granted
+
+
+def test_doctor_says_how_to_mend_an_image_with_no_dbt(kubedbt, new_project):
+    project = new_project().apply(command=["/opt/dbt"]).settled()
+    report = kubedbt("doctor", project.ref, code=1).stdout
+    assert "There is no /opt/dbt in the image" in report
+    assert "Fix: Use an image with dbt" in report
+
+
+def test_few_rights_skip_a_check_and_do_not_fail_it(kubedbt, kube, shop, tmp_path):
+    airflows = kube.kubeconfig_of(*AIRFLOW_ACCOUNT, tmp_path / "config")
+    report = kubedbt("doctor", shop.ref, kubeconfig=airflows).stdout
+    assert report.startswith("skip  Cannot check the install")
+    assert "ok    The store holds" in report
+    assert "cannot patch" in kubedbt("sync", shop.ref, kubeconfig=airflows, code=1).stderr
+
+
+def test_mistakes_get_one_plain_line(kubedbt, kube, shop, tmp_path):
+    def error(*arguments, **options):
+        (line,) = kubedbt(*arguments, code=1, **options).stderr.splitlines()
+        return line
+
+    assert f'Did you mean "{shop.ref}"' in error("status", f"{shop.ref}x")
+    assert "namespace/name" in error("sync", shop.ref.name)
+    assert "keeps no finished run" in error("artifacts", shop.ref)
+    assert "nowhere" in error("status", "--context=nowhere")
+    assert "KUBECONFIG" in error("status", kubeconfig=tmp_path / "none")
+
+    path = kube.kubeconfig_of(*AIRFLOW_ACCOUNT, tmp_path / "config")
+    config = yaml.safe_load(path.read_text())
+    config["users"][0]["user"]["token"] = "expired"
+    path.write_text(yaml.safe_dump(config))
+    assert "refuses your credentials" in error("status", kubeconfig=path)
+    config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{free_port()}"
+    path.write_text(yaml.safe_dump(config))
+    assert "Cannot reach the Kubernetes API" in error("status", kubeconfig=path)
