@@ -9,7 +9,7 @@ set -euo pipefail
 STATE=$PWD
 CGROUP=kubedbt
 V1_CONTROLLERS=(cpu cpuacct cpuset memory devices freezer blkio pids name=systemd)
-CONTROLLERS=(cronjob daemonset deployment endpointslice garbage-collector job namespace
+CONTROLLERS=(cronjob daemonset deployment endpoints endpointslice garbage-collector job namespace
   persistentvolume-binder persistentvolume-protection persistentvolumeclaim-protection
   pod-garbage-collector replicaset resourcequota root-ca-certificate-publisher serviceaccount
   statefulset ttl-after-finished clusterrole-aggregation)
