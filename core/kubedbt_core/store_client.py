@@ -44,9 +44,12 @@ class StoreClient:
                 "GET", f"{self._service}/{path}", headers=headers, timeout=_TIMEOUT
             )
         except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+            if error.status != 404:
+                raise
+            # The API server's own 404 says nothing about the file.
+            if re.fullmatch(r'\w+ "[^"]+" not found', str(error)):
+                raise ApiError(503, f"The store's Service is gone or has no pod: {error}") from None
+            return None
         if answer.headers.get(layout.DIGEST_HEADER) not in (
             None,
             hashlib.sha256(answer.data).hexdigest(),

@@ -11,10 +11,14 @@ from pathlib import Path
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from hack.kube import RELEASE, SYSTEM
 from hack.system import free_port
 from kubedbt_core.commands import permissions
+from kubedbt_core.kube import ApiError
+from kubedbt_core.publication import read_revision
+from kubedbt_core.store_client import StoreClient
 from tests.support.cluster import AIRFLOW_ACCOUNT, APART, NAMESPACE
 
 PROGRAM = Path(sys.executable).with_name("kubedbt")
@@ -134,9 +138,9 @@ def test_doctor_asks_for_exactly_what_the_chart_grants(kube):
 
 
 def test_doctor_says_how_to_mend_an_image_with_no_dbt(kubedbt, new_project):
-    project = new_project().apply(command=["/opt/dbt"]).settled()
+    project = new_project().apply(command=["/opt/nothing/dbt"]).settled()
     report = kubedbt("doctor", project.ref, code=1).stdout
-    assert "There is no /opt/dbt in the image" in report
+    assert "There is no /opt/nothing/dbt in the image" in report
     assert "Fix: Use an image with dbt" in report
 
 
@@ -146,6 +150,14 @@ def test_few_rights_skip_a_check_and_do_not_fail_it(kubedbt, kube, shop, tmp_pat
     assert report.startswith("skip  Cannot check the install")
     assert "ok    The store holds" in report
     assert "cannot patch" in kubedbt("sync", shop.ref, kubeconfig=airflows, code=1).stderr
+
+
+def test_store_that_is_gone_is_not_taken_for_an_empty_one(kube, shop):
+    revision = read_revision(kube.api, shop.ref, shop.status["revision"])
+    assert StoreClient(kube.api, shop.ref, revision).read("runs/nothing/file") is None
+    gone = replace(revision, store_service=revision.store_service.replace(":http", "-gone:http"))
+    with pytest.raises(ApiError, match="Service is gone"):
+        StoreClient(kube.api, shop.ref, gone).list("runs")
 
 
 def test_mistakes_get_one_plain_line(kubedbt, kube, shop, tmp_path):
