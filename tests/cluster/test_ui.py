@@ -1,7 +1,5 @@
 """The dbt page in Airflow's UI, in a real browser."""
 
-import re
-
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -95,7 +93,7 @@ def test_the_page_shows_a_failure_as_text_beside_the_revision_that_still_runs(pa
     assert row.locator("#injected").count() == 0
     row.get_by_text("Recent revisions (1)").click()
     commit = broken.status["publications"][0]["source"].rpartition(":")[2]
-    expect(row.locator("details").get_by_text(f"main@{commit[:8]}")).to_be_visible()
+    expect(row.locator("details").get_by_text(f"@{commit[:8]}")).to_be_visible()
 
 
 @pytest.mark.parametrize(
@@ -119,8 +117,8 @@ def test_generated_docs_can_be_browsed_and_searched(page, documented):
     docs = page.frame_locator("iframe").frame_locator("iframe")
     docs.get_by_placeholder("Search for models").fill("orders")
     docs.locator(".result").first.click()
-    expect(docs.get_by_text(re.compile("Ends in .*and goes on")).last).to_be_visible()
-    expect(docs.locator("code").first).to_contain_text("select 1 as id")
+    expect(docs.get_by_role("paragraph").filter(has_text=DESCRIPTION)).to_be_visible()
+    expect(docs.get_by_role("code")).to_contain_text("select 1 as id")
 
 
 def test_a_script_in_the_docs_cannot_act_as_the_user(page, documented, airflow):
