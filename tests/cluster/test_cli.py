@@ -1,5 +1,6 @@
 """The installed `kubedbt` command, against the controller."""
 
+import gzip
 import json
 import os
 import pty
@@ -7,18 +8,21 @@ import secrets
 import subprocess
 import sys
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
+import urllib3
 import yaml
 from msgspec.structs import replace
 
 from hack.kube import RELEASE, SYSTEM
 from hack.system import free_port
 from kubedbt_core.commands import permissions
-from kubedbt_core.kube import ApiError
+from kubedbt_core.kube import ApiError, path_of
 from kubedbt_core.publication import read_revision
-from kubedbt_core.store_client import StoreClient
+from kubedbt_core.store_client import StoreClient, run_key
+from kubedbt_runner import layout
 from tests.support.cluster import AIRFLOW_ACCOUNT, APART, NAMESPACE
 
 PROGRAM = Path(sys.executable).with_name("kubedbt")
@@ -152,6 +156,30 @@ def test_few_rights_skip_a_check_and_do_not_fail_it(kubedbt, kube, shop, tmp_pat
     assert "cannot patch" in kubedbt("sync", shop.ref, kubeconfig=airflows, code=1).stderr
 
 
+def test_artifacts_are_those_of_the_run_that_is_asked_for(kubedbt, kube, shop, tmp_path):
+    def store(dag, run, group="", name="run_results.json"):
+        data = gzip.compress(f"{dag} {run} {group}".strip().encode())
+        path = f"runs/{run_key(dag, run, group)}/{layout.ARTIFACTS}/{name}.gz"
+        headers = {layout.TOKEN_HEADER: token, layout.DIGEST_HEADER: sha256(data).hexdigest()}
+        request = urllib3.request("PUT", f"{url}/v1/{shop.ref}/{path}", body=data, headers=headers)
+        assert request.status == 204, request.data
+
+    def results(*options):
+        done = kubedbt("artifacts", shop.ref, "-o", tmp_path / "out", *options)
+        return Path(done.stdout.strip()).read_text()
+
+    assert "keeps no finished run" in kubedbt("artifacts", shop.ref, code=1).stderr
+    token = kube.token(NAMESPACE, "default", audiences=[layout.TOKEN_AUDIENCE])
+    url = f"http://{kube.api.get(path_of('services', SYSTEM, RELEASE))['spec']['clusterIP']}"
+    store("daily.v2", "manual__10:00+00:00", "dbt")
+    store("hourly", "manual__10:00+00:00")
+    store("hourly", "under way", name="manifest.json")
+    assert results() == "hourly manual__10:00+00:00"
+    assert results("--dag=daily.v2", "--run=manual__10:00+00:00").endswith(" dbt")
+    choices = kubedbt("artifacts", shop.ref, "--run=manual__10:00+00:00", code=1).stderr
+    assert "--dag daily-v2 --group dbt" in choices
+
+
 def test_store_that_is_gone_is_not_taken_for_an_empty_one(kube, shop):
     revision = read_revision(kube.api, shop.ref, shop.status["revision"])
     assert StoreClient(kube.api, shop.ref, revision).read("runs/nothing/file") is None
@@ -167,7 +195,6 @@ def test_mistakes_get_one_plain_line(kubedbt, kube, shop, tmp_path):
 
     assert f'Did you mean "{shop.ref}"' in error("status", f"{shop.ref}x")
     assert "namespace/name" in error("sync", shop.ref.name)
-    assert "keeps no finished run" in error("artifacts", shop.ref)
     assert "nowhere" in error("status", "--context=nowhere")
     assert "KUBECONFIG" in error("status", kubeconfig=tmp_path / "none")
 
