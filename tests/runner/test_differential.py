@@ -58,11 +58,9 @@ class DuckDB:
 
 CASES = [
     ("1.11", Postgres, [], {}),
-    ("1.11", Postgres, ["pair", "alone", "sql"], {"tests": "build"}),
-    ("1.11", Postgres, ["customers"], {"pack": "all"}),
-    # A failed pack blocks all that follows it, so this one ends at the node that fails.
-    ("1.8", Postgres, ["unit"], {"pack": ["shop.staging.customers+,+orders", "+prices history"]}),
-    ("1.12", DuckDB, [], {"pack": ["+orders", "prices+"]}),
+    ("1.11", Postgres, ["pair", "alone", "sql"], {"pack": "all"}),
+    ("1.8", Postgres, ["customers", "alone"], {"tests": "build"}),
+    ("1.12", DuckDB, ["unit"], {"pack": "all", "unpacked": ["model.shop.shop"]}),
 ]
 if os.environ.get("KUBEDBT_ALL_VERSIONS"):
     FAULTS = ([], ["customers"], ["unit"], ["pair", "alone", "sql"])
