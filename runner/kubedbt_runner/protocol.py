@@ -11,6 +11,8 @@ import json
 import zlib
 from typing import Any, Literal, TypedDict
 
+# The dbt releases on which the tests show that slices give what a whole parse gives.
+TESTED = {(1, 8), (1, 9), (1, 10), (1, 11), (1, 12)}
 # The pod's Secret, where it has one, holds a `Private` as JSON in the file that this names.
 PRIVATE_ENV = "KUBEDBT_PRIVATE"
 # A line of the runner's output that starts with this holds an `Event` as JSON. No other does.

@@ -17,11 +17,9 @@ from typing import Any
 
 from kubedbt_runner import archives, invocation, profiles
 from kubedbt_runner.jinja_graph import LazyGraph
-from kubedbt_runner.protocol import Failure
+from kubedbt_runner.protocol import TESTED, Failure
 from kubedbt_runner.workspace import Workspace
 
-# The dbt releases on which the tests show that slices give what a whole parse gives.
-TESTED = {(1, 8), (1, 9), (1, 10), (1, 11), (1, 12)}
 _FILE = "slices.zip"
 _CUT = ("nodes", "sources", "unit_tests", "functions")
 _SHARED = ("macros", "metadata", "groups")

@@ -14,7 +14,7 @@ from kubedbt_core.kube import Api, ApiError, Json, path_of
 from kubedbt_core.publication import ProjectRef, read_graph, read_revision
 from kubedbt_core.resource import DbtProject
 from kubedbt_core.store_client import READER, StoreClient
-from kubedbt_runner.slices import TESTED
+from kubedbt_runner.protocol import TESTED
 
 _CHART = "app.kubernetes.io/name=kubedbt"
 _PULL = "Check spec.image, and give a private registry's imagePullSecrets in spec.podTemplate."
