@@ -1,10 +1,23 @@
 PYTHON ?= python3
+BIN := .venv/bin
+export KEEP CONTEXT REGISTRY QUICK MODELS
 
-.PHONY: test venv
+.PHONY: demo test lint bench venv
 
-test: venv
-	@.venv/bin/ruff check && .venv/bin/ruff format --check
-	@.venv/bin/pytest
+demo: venv
+	@$(BIN)/python -m hack demo
+
+test: lint
+	@$(BIN)/python -m hack test
+
+lint: venv
+	@$(BIN)/ruff check
+	@$(BIN)/ruff format --check
+	@$(BIN)/mypy
+	@$(BIN)/lint-imports
+
+bench: venv
+	@$(BIN)/python -m benchmarks
 
 venv:
 	@$(PYTHON) -m hack.envs

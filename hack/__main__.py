@@ -1,8 +1,8 @@
-"""python -m hack up|down|demo. `up` leaves a cluster that the tests then reuse."""
+"""python -m hack up|down|demo|test. `up` leaves a cluster that the tests then reuse."""
 
 import sys
 
-from hack import cluster, demo, kube
+from hack import cluster, demo, kube, suite
 from hack.system import SetupError
 
 
@@ -12,7 +12,7 @@ def up() -> None:
 
 
 def main() -> None:
-    commands = {"up": up, "down": cluster.stop, "demo": demo.main}
+    commands = {"up": up, "down": cluster.stop, "demo": demo.main, "test": suite.main}
     if len(sys.argv) != 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     try:

@@ -237,9 +237,8 @@ class DagRun:
         return "\n".join(lines)
 
     def xcom(self, task_id: str, key: str = "return_value") -> Any:
-        return {
-            (task, name): value for task, name, value in self.select("task_id, key, value", "xcom")
-        }.get((task_id, key))
+        path = f"{self.path}/taskInstances/{task_id}/xcomEntries/{key}?stringify=false"
+        return (self.airflow.call("GET", path) or {}).get("value")
 
     def clear(self, *task_ids: str) -> Self:
         """As the UI does: with everything downstream."""

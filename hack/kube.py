@@ -31,6 +31,10 @@ class Kube:
     def api(self) -> Api:
         return Api(self.client)
 
+    @property
+    def is_embedded(self) -> bool:
+        return self.api.host.startswith(f"https://{cluster.NODE_IP}:")
+
     def kubectl(self, *arguments: object, **options: Any) -> str:
         where = f"--context={self.context}" if self.context else f"--kubeconfig={self.kubeconfig}"
         return run(self._program("kubectl"), where, *arguments, **options)
@@ -88,7 +92,7 @@ class Kube:
         repository, _, tag = image.rpartition(":")
         self.namespace(namespace)
         claims = self.api.get(path_of("persistentvolumeclaims", namespace))["items"]
-        if not claims and self.api.host.startswith(f"https://{cluster.NODE_IP}:"):
+        if not claims and self.is_embedded:
             self.add_volume()
         values = {"image": {"repository": repository, "tag": tag}, **values}
         chart = ROOT / "charts/kubedbt"

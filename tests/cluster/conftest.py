@@ -12,22 +12,17 @@ import pytest
 from hack import cluster, envs
 from hack.airflow import Airflow
 from hack.gitserver import GitServer
-from hack.kube import SYSTEM, Kube, start_embedded
+from hack.kube import Kube, start_embedded
 from hack.postgres import serve
 from hack.system import lock
 from kubedbt_core.publication import ProjectRef
-from tests.support.cluster import AIRFLOW_ACCOUNT, APART, NAMESPACE, TINY, Project
+from tests.support.cluster import AIRFLOW_ACCOUNT, NAMESPACE, TINY, Project, install_shared
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.cluster)
-
-
-def pytest_terminal_summary(terminalreporter):
-    if reason := cluster.obstacle():
-        terminalreporter.section(f"THE CLUSTER TESTS DID NOT RUN. {reason}.", "!", red=True)
 
 
 @pytest.fixture(scope="session")
@@ -44,17 +39,8 @@ def controller_image():
 
 @pytest.fixture(scope="session")
 def kube(controller_image):
-    admin = Kube()
     with lock("cluster"):
-        if not admin.api.find(f"/apis/apps/v1/namespaces/{SYSTEM}/deployments/kubedbt"):
-            access = {
-                "serviceAccount": "/".join(AIRFLOW_ACCOUNT),
-                "namespaces": [admin.namespace(NAMESPACE)],
-            }
-            admin.install(
-                controller_image, {"airflowAccess": [access], "watch": {"exclude": APART}}
-            )
-    return admin
+        return install_shared(Kube(), controller_image)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hack import images
 from hack.gitserver import Repo
-from hack.kube import Kube
+from hack.kube import SYSTEM, Kube
 from hack.postgres import Database
 from hack.system import ROOT, wait_for
 from kubedbt_core.kube import merged
@@ -20,6 +20,17 @@ TINY = {
     "profiles.yml": (ROOT / "examples/shop/profiles.yml").read_text(),
     "models/orders.sql": "select 1 as id",
 }
+
+
+def install_shared(kube, image):
+    """Unless it is there already, on a cluster that is reused."""
+    if not kube.api.find(f"/apis/apps/v1/namespaces/{SYSTEM}/deployments/kubedbt"):
+        access = {
+            "serviceAccount": "/".join(AIRFLOW_ACCOUNT),
+            "namespaces": [kube.namespace(NAMESPACE)],
+        }
+        kube.install(image, {"airflowAccess": [access], "watch": {"exclude": APART}})
+    return kube
 
 
 @dataclass

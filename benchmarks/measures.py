@@ -1,0 +1,110 @@
+"""The measurements. Each returns its samples, in seconds."""
+
+import json
+import re
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.contenders import Subject
+from hack.airflow import Airflow, DagRun
+from hack.system import SetupError, run, wait_for
+
+
+def parse(
+    airflow: Airflow, subject: Subject, contender: str, task: str = "", *, cold: bool = False
+) -> dict[str, float]:
+    dag_id, source = subject.dag(contender)
+    path = airflow.home / f"{dag_id}.py"
+    path.write_text(source)
+    cache = airflow.home / "parse-cache"
+    if cold:
+        shutil.rmtree(cache, ignore_errors=True)
+    script = Path(__file__).with_name("parse.py")
+    env = {**airflow.env, "AIRFLOW__KUBEDBT__CACHE_DIR": str(cache)}
+    # -P, since this folder's modules must not shadow Airflow's imports.
+    said = run("python", "-P", script, path, *filter(None, [task]), env=env)
+    found: dict[str, float] = json.loads(said.splitlines()[-1])
+    return found
+
+
+def tasks(airflow: Airflow, subject: Subject, contender: str, count: int) -> list[float]:
+    """Airflow's durations of a run's first models, one task at a time. The run is then stopped."""
+    dag_id, source = subject.dag(contender)
+    _empty(subject)
+    airflow.add_dag(dag_id, f"{source}\ndag.max_active_tasks = 1\n")
+    dag_run = airflow.trigger(dag_id)
+    sql = (
+        "select task_id, state, duration from task_instance where dag_id = %s and state is not null"
+    )
+
+    def durations() -> list[float] | None:
+        rows = airflow.database.query(sql, [dag_id])
+        if any(state == "failed" for _, state, _ in rows):
+            raise SetupError(dag_run.report()[-5000:])
+        found = [
+            d
+            for task, state, d in rows
+            if state == "success" and re.fullmatch(r"\w+_\d+\.run", task)
+        ]
+        return found if len(found) >= count else None
+
+    found = wait_for(durations, f"{count} tasks of {dag_id}", 1800, interval=1)
+    airflow.call("PATCH", f"dags/{dag_id}", {"is_paused": True})
+    wait_for(
+        lambda: (
+            not any(s in ("queued", "running") for _, s, _ in airflow.database.query(sql, [dag_id]))
+        ),
+        dag_id,
+    )
+    (airflow.dags / f"{dag_id}.py").unlink()
+    return found[:count]
+
+
+def whole_run(airflow: Airflow, subject: Subject, contender: str, repeats: int) -> list[float]:
+    dag_id, source = subject.dag(contender)
+    airflow.add_dag(dag_id, source)
+    samples = []
+    for _ in range(repeats):
+        _empty(subject)
+        dag_run: DagRun = airflow.trigger(dag_id).wait(4 * 3600).expect_success()
+        samples.append(
+            float(dag_run.select("extract(epoch from end_date - start_date)", "dag_run")[0][0])
+        )
+    return samples
+
+
+@contextmanager
+def pod_memory() -> Iterator[list[float]]:
+    """The peak MiB of each runner process that is seen meanwhile, in the order of their starts."""
+    peaks: dict[int, float] = {}
+    result: list[float] = []
+    is_over = threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(0.5):
+            for process in psutil.process_iter(["uids", "name"]):
+                if process.info["uids"].real == 65532 and process.info["name"].startswith("python"):
+                    with suppress(OSError, IndexError, psutil.Error):
+                        while "runner.pyz" in process.cmdline()[1]:
+                            status = Path(f"/proc/{process.pid}/status").read_text()
+                            peaks[process.pid] = int(status.split("VmHWM:")[1].split()[0]) / 1024
+                            time.sleep(0.1)
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield result
+    finally:
+        is_over.set()
+        thread.join()
+        result += peaks.values()
+
+
+def _empty(subject: Subject) -> None:
+    subject.ours.database.query("drop schema if exists analytics cascade")
