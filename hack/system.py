@@ -8,6 +8,7 @@ import shlex
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,10 @@ NO_TELEMETRY = {
     "SCARF_NO_ANALYTICS": "true",
     "AIRFLOW__COSMOS__ENABLE_TELEMETRY": "false",
 }
+
+# uv installs no bytecode, so without it every process would compile Airflow or dbt again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 class SetupError(Exception):

@@ -1,5 +1,6 @@
 """dbt on Airflow, one node a pod. Everything that a DAG file imports is here."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -31,4 +32,11 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'kubedbt' has no attribute {name!r}")
-    return getattr(import_module(f"kubedbt.{_HOMES[name]}"), name)
+    # Every task pays for this import, which makes many objects and no garbage.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return getattr(import_module(f"kubedbt.{_HOMES[name]}"), name)
+    finally:
+        if was_collecting:
+            gc.enable()

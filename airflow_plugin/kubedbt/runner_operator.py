@@ -56,7 +56,6 @@ class RunnerOperator(KubernetesPodOperator):
     template_fields: Sequence[str] = ("compiled_sql",)
     template_fields_renderers = {"compiled_sql": "sql"}  # noqa: RUF012
     overwrite_rtif_after_execution = True
-    ui_color = "#ffd9cf"
 
     def __init__(self, *, settings: Settings, **arguments: Any) -> None:
         for key, value in {

@@ -94,8 +94,6 @@ class _GroupOperator(RunnerOperator):
 class DbtStartOperator(_GroupOperator):
     """Chooses the run's revision, parses it once for all the tasks, and runs on-run-start."""
 
-    ui_color = "#e8e8e8"
-
     def work(self, context: Context) -> Work | None:
         self.deferrable = False
         present = {key for key, state in self.states(context).items() if state != "removed"}
@@ -199,8 +197,6 @@ class DbtNodeOperator(_GroupOperator):
 
 class DbtEndOperator(_GroupOperator):
     """Runs on-run-end with every task's results, and merges the run's artifacts."""
-
-    ui_color = "#e8e8e8"
 
     def work(self, context: Context) -> Work | None:
         self.deferrable = False
