@@ -101,8 +101,9 @@ class Member:
             except Exception as error:
                 log.exception("Reconciling failed.", extra={"project": str(project.ref)})
                 failure = Transient("InternalError", f"{type(error).__name__}: {error}")
-                unchanged = DbtProject.model_validate(self._api.get(project.ref.path))
-                Reporter(self._api, unchanged).failed(failure)
+                # Drop what was changed and not saved, but answer only the request that was tried.
+                project.status = DbtProject.model_validate(self._api.get(project.ref.path)).status
+                Reporter(self._api, project).failed(failure)
                 return failure
         except ApiError as error:
             log.warning("%s", error, extra={"project": str(self.project.ref)})
@@ -123,6 +124,10 @@ class Fleet:
         self._listed: set[ProjectRef] | None = None
 
     def observe(self, body: Json, *, deleted: bool) -> None:
+        # First, so that one project that cannot be read does not make the watch look stuck.
+        self._watched[body["metadata"]["uid"]] = body["metadata"]["resourceVersion"]
+        if deleted:
+            del self._watched[body["metadata"]["uid"]]
         project = DbtProject.model_validate(body)
         if not self._settings.watches(project.ref.namespace):
             return
@@ -132,7 +137,6 @@ class Fleet:
             member = None
         if deleted:
             return
-        self._watched[project.metadata.uid] = body["metadata"]["resourceVersion"]
         metrics.observe(project)
         if member:
             member.update(project)

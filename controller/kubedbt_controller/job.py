@@ -55,7 +55,7 @@ class ParseJob:
             if not own and _is_over(self._api.find(f"{self._jobs}/{self._name}")):
                 raise Transient("ParseInterrupted", "The parse Job or its pod was deleted.")
             is_running = "running" in container.get("state", {})
-            trouble = None if is_running or age < 2 else self._why_not_started(uid, own, container)
+            trouble = None if is_running or age < 2 else self._why_not_started(uid, own, age)
             if trouble:
                 on_trouble(trouble)
             pause(2 if trouble or age > 60 else 0.5)
@@ -120,8 +120,8 @@ class ParseJob:
             },
         }
 
-    def _why_not_started(self, job_uid: str, pod: Json | None, container: Json) -> Failure | None:
-        waiting = container.get("state", {}).get("waiting", {})
+    def _why_not_started(self, job_uid: str, pod: Json | None, age: float) -> Failure | None:
+        waiting = _container(pod).get("state", {}).get("waiting", {})
         if waiting.get("reason") not in _STARTING:
             # These two alternate, and mean the same.
             reason = waiting["reason"].replace("ImagePullBackOff", "ErrImagePull")
@@ -129,6 +129,8 @@ class ParseJob:
         for condition in pod["status"].get("conditions", ()) if pod else ():
             if condition["type"] == "PodScheduled" and condition["status"] == "False":
                 return _cannot_start("Unschedulable", condition.get("message", ""))
+        if pod and age < 15:  # A busy kubelet warns of mounts that succeed at its next try.
+            return None
         about = f"involvedObject.uid={pod['metadata']['uid'] if pod else job_uid},type=Warning"
         events = self._api.get(path_of("events", self._project.ref.namespace), fieldSelector=about)
         if events["items"]:

@@ -1,5 +1,6 @@
 """Prometheus metrics. docs/operating.md lists them."""
 
+from contextlib import suppress
 from datetime import datetime
 
 from prometheus_client import Counter, Gauge, Histogram
@@ -41,4 +42,5 @@ def reconciled(failure: Failure | None, seconds: float) -> None:
 
 def forget(ref: ProjectRef) -> None:
     for gauge in (_READY, _MODELS, _PUBLISHED):
-        gauge.remove(*ref)
+        with suppress(KeyError):  # It was never set.
+            gauge.remove(*ref)

@@ -18,13 +18,12 @@ from kubedbt_controller.job import ParseJob
 from kubedbt_controller.settings import Settings
 from kubedbt_controller.sources import Source, Version, open_source
 from kubedbt_controller.status import Reporter, now
-from kubedbt_controller.volume import Shelf
+from kubedbt_controller.volume import Shelf, naming_full
 from kubedbt_core import graph as graphs
 from kubedbt_core.errors import KubedbtError
 from kubedbt_core.kube import Api, ApiError, Json
 from kubedbt_core.manifest import to_graph
 from kubedbt_core.publication import (
-    SYNC_ANNOTATION,
     Revision,
     digest,
     graph_maps,
@@ -38,6 +37,9 @@ from kubedbt_runner.protocol import Project
 # What task pods read. Their digests are part of the revision.
 _FILES = (layout.SOURCE, layout.PACKAGES, layout.PARSE_INFO)
 _MAX_MANIFEST = 512 << 20
+# Whether a revision is lost goes by a failure's type, but for these.
+_GONE = ("SourceChanging", "LFSObjectMissing")
+_LOCKED_OUT = ("AuthenticationFailed", "InvalidSecret", "UntrustedServer")
 # A large manifest takes a few times its size in memory, for a few seconds.
 _one_manifest_at_a_time = threading.Lock()
 
@@ -57,24 +59,26 @@ class Reconcile:
 
     def run(self, wanted: set[str], *, tidy: bool) -> Failure | None:
         """`wanted` are revisions that pods wait for, whose files the store lacks."""
-        requested = self._project.metadata.annotations.get(SYNC_ANNOTATION)
-        if requested != self._status.last_handled_reconcile_at:
+        if self._reporter.requested != self._status.last_handled_reconcile_at:
             self._status.failed_attempt = None
         failure = None
         try:
             self._inputs = read_inputs(self._api, self._project)
-            self._restore(wanted, check_maps=tidy)
-            published = not self._project.spec.suspend and self._sync()
-            self._status.last_handled_reconcile_at = requested
+            with naming_full():
+                # What cannot be rebuilt must not hold back the commit that mends it.
+                unrestored = self._restore(wanted, check_maps=tidy)
+                published = not self._project.spec.suspend and self._sync()
+            if unrestored and not published:
+                raise unrestored
             self._report_success()
             tidy |= published
         except (Failure, ApiError) as error:
             failure = (
                 error if isinstance(error, Failure) else Transient("KubernetesError", str(error))
             )
-            self._status.last_handled_reconcile_at = requested
             self._reporter.failed(failure)
-        if tidy and not isinstance(failure, Transient):
+        # After an error of the API server, the parse Job may still be at work.
+        if tidy and not (failure and failure.reason == "KubernetesError"):
             self._tidy()
         return failure
 
@@ -223,13 +227,20 @@ class Reconcile:
         current = self._status.publication(self._status.revision)
         if current is None:
             self._reporter.report("stalled", "Suspended", "It was suspended before its first sync.")
+        elif current.lost:
+            message = f"Revision {current.revision} is lost. Unset spec.suspend to make a new one."
+            self._reporter.report("stalled", "RevisionLost", message)
         elif self._project.spec.suspend:
             self._reporter.report("ready", "Suspended", f"Suspended at {_short(current.source)}.")
         else:
             self._reporter.report("ready", "Published", f"Published {_short(current.source)}.")
 
-    def _restore(self, wanted: set[str], *, check_maps: bool) -> None:
-        """Rebuild what the volume has lost: the current revision, and any that a pod asks for."""
+    def _restore(self, wanted: set[str], *, check_maps: bool) -> Failure | None:
+        """Rebuild what the volume has lost: the current revision, and any that a pod asks for.
+
+        Returns what stands in the way for now.
+        """
+        obstacle = None
         self._shelf.current = self._status.revision or ""
         names = maps.existing(self._api, self._project) if check_maps else None
         for publication in self._status.publications:
@@ -242,9 +253,12 @@ class Reconcile:
                 try:
                     self._rebuild(publication)
                 except Failure as failure:
-                    if isinstance(failure, Transient) and failure.reason != "SourceChanging":
-                        raise
-                    publication.lost = True
+                    may_pass = isinstance(failure, Transient) or failure.reason in _LOCKED_OUT
+                    if may_pass and failure.reason not in _GONE:
+                        obstacle = failure
+                    else:
+                        publication.lost = True
+        return obstacle
 
     def _rebuild(self, publication: Publication) -> None:
         name = publication.revision

@@ -7,7 +7,7 @@ from typing import Literal
 
 from kubedbt_controller.errors import Failure, Permanent
 from kubedbt_core.kube import Api, ApiError, path_of
-from kubedbt_core.publication import owner_reference
+from kubedbt_core.publication import SYNC_ANNOTATION, owner_reference
 from kubedbt_core.resource import Condition, DbtProject, Status
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class Reporter:
         self._api = api
         self._project = project
         self._written = project.status.to_json()
+        self.requested = project.metadata.annotations.get(SYNC_ANNOTATION)
 
     def failed(self, failure: Failure) -> None:
         self.report(
@@ -67,6 +68,7 @@ class Reporter:
         ]
         if state != "working":
             status.observed_generation = generation
+            status.last_handled_reconcile_at = self.requested
         self.save()
         if state != "working" and (
             not before or (before.reason, before.message) != (reason, message)

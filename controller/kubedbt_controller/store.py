@@ -39,6 +39,8 @@ async def _errors(
         return await handler(request)
     except Full as error:
         raise web.HTTPInsufficientStorage(text=str(error)) from None
+    except (FileExistsError, IsADirectoryError, NotADirectoryError):
+        raise web.HTTPConflict(text="One name cannot be both a file and a folder.") from None
     except ApiError as error:
         raise web.HTTPServiceUnavailable(text=str(error)) from None
 
@@ -51,7 +53,8 @@ class _Store:
     async def get(self, request: web.Request) -> web.StreamResponse:
         _, member, path = await self._admit(request)
         shelf = member.shelf
-        shelf.touch("/".join(path.split("/")[:2]))
+        if not path.startswith("docs"):
+            shelf.touch("/".join(path.split("/")[:2]))
         if path.endswith("/") and request.query.get("archive") != "tar":
             return web.json_response(await asyncio.to_thread(_listing, shelf, path))
         if path.endswith("/"):

@@ -33,6 +33,16 @@ class Full(Transient):
         super().__init__("StoreFull", message)
 
 
+@contextmanager
+def naming_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise _volume_full() from None
+        raise
+
+
 class Upload:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -67,7 +77,7 @@ class Shelf:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """A file that disappears unless it is moved. A full volume is reported as such."""
-        try:
+        with naming_full():
             (self.root / "tmp").mkdir(parents=True, exist_ok=True)
             handle, name = tempfile.mkstemp(dir=self.root / "tmp")
             os.close(handle)
@@ -75,10 +85,6 @@ class Shelf:
                 yield Path(name)
             finally:
                 Path(name).unlink(missing_ok=True)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise _volume_full() from None
-            raise
 
     @contextmanager
     def writing(self, path: str) -> Iterator[Upload]:
@@ -143,7 +149,7 @@ class Shelf:
         except (FileNotFoundError, KeyError):
             return None
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError):
-            self._damaged(path)
+            self.digest(path)  # Deletes it if it is damaged, and not if it is only no zip file.
             return None
 
     def files(self, folder: str) -> list[str]:
@@ -180,9 +186,10 @@ class Shelf:
         """Runs' data goes first, and then old revisions, which can be rebuilt."""
         if size > self._quota:
             raise self._over_quota()
-        with self._lock:
+        with self._lock, naming_full():
             self.root.mkdir(parents=True, exist_ok=True)
-            if self._used is None or self._lack(self._used, size):
+            used = self._used  # `remove` may reset it from another thread.
+            if used is None or self._lack(used, size):
                 used = sum(
                     _size(self.root / part) for part in ("runs", "revisions", "incoming", "docs")
                 )
@@ -193,8 +200,7 @@ class Shelf:
                         self.remove(folder)
                 if lack := self._lack(used, size):
                     raise lack
-                self._used = used
-            self._used += size
+            self._used = used + size
 
     def _lack(self, used: int, size: int) -> Full | None:
         if used + size > self._quota:
