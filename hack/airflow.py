@@ -24,7 +24,7 @@ _FINISHED = ("success", "failed")
 
 
 def environment(home: Path, venv: Path, settings: Mapping[str, object]) -> dict[str, str]:
-    """`settings` has Airflow's options as section.key, and other variables under their own names."""
+    """`settings` has Airflow's options as section.key, and other variables by name."""
     defaults = {"core.load_examples": False, "core.dags_are_paused_at_creation": False}
     named = {
         f"AIRFLOW__{key.replace('.', '__').upper()}" if "." in key else key: str(value)

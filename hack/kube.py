@@ -69,7 +69,7 @@ class Kube:
         return str(self.api.call("POST", path, request)["status"]["token"])
 
     def kubeconfig_of(self, namespace: str, account: str, path: Path) -> Path:
-        """Write a kubeconfig with the rights of that service account alone, and make the account."""
+        """Make the service account, and write a kubeconfig that has its rights alone."""
         if not self.api.find(path_of("serviceaccounts", self.namespace(namespace), account)):
             self.create(namespace, {"kind": "ServiceAccount", "metadata": {"name": account}})
         server = {"server": self.api.host}

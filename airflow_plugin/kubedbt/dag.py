@@ -75,7 +75,7 @@ class DbtDag(DAG):
             self._expansion = Expansion(self, self.task_group, {"project": project, **own})
         self.start, self.done = self._expansion.start, self._expansion.done
 
-    def __getitem__(self, name: str) -> NodeTasks:
+    def __getitem__(self, name: str) -> Any:
         return NodeTasks(self._expansion, name)
 
 

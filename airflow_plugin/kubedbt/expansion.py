@@ -51,11 +51,13 @@ class Expansion:
         self._layout: Layout | None = None
         self._own: dict[str, BaseOperator] = {}  # by their ids in the plan
         self._edges: list[tuple[str, bool, Any]] = []
+        self._looping: set[tuple[str, bool]] = set()
+        self._no_plan = "The project has no graph."
         self._is_full = False
         operator_args = dict(arguments.get("operator_args") or {})
         self._factory = Factory(self._group, dag, parent, operator_args)
-        place = {"dag": dag, "task_group": parent}
-        shared = {
+        place: dict[str, Any] = {"dag": dag, "task_group": parent}
+        shared: dict[str, Any] = {
             "weight_rule": "absolute",
             **operator_args,
             **place,
@@ -176,8 +178,10 @@ class Expansion:
         ).decode()
 
     def _ends(self, name: str, *, first: bool) -> Sequence[str]:
+        if (name, first) in self._looping:
+            raise KubedbtError("Its edges would make a cycle with the project's own.")
         if self._layout is None:
-            raise KubedbtError(getattr(self, "_no_plan", "The project has no graph."))
+            raise KubedbtError(self._no_plan)
         unique_id, plan, nodes = (
             self._unique_id(name),
             self._layout.plan(),
@@ -208,11 +212,8 @@ class Expansion:
         befores, afters = (theirs, ours) if upstream else (ours, theirs)
         edges = _Upstream(self._dag)
         if any(dags.leads_to(edges, b.task_id, a.task_id) for a in befores for b in afters):
-            ours = [
-                self._problem(
-                    name, f'The edges of dbt["{name}"] would make a cycle with dbt\'s own.'
-                )
-            ]
+            self._looping.add((name, upstream))
+            ours = self.ends(name, first=upstream)
         for task in ours:
             task.set_upstream(theirs) if upstream else task.set_downstream(theirs)
 

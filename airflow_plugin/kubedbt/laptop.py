@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -93,7 +94,7 @@ class Process:
         return {"ok": False, "message": "dbt's process ended with no result.", "retry": True}
 
     def close(self) -> None:
-        if not self._lines.gi_running:
+        with suppress(ValueError):  # From a signal's handler, while a line is awaited.
             self._lines.close()
 
     keep = close

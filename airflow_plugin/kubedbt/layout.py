@@ -86,14 +86,9 @@ def _encode(graph: Graph, options: Options, naming: Naming) -> bytes:
                 tasks[emitter] = Task(emitter, "pack", (), upstream=after)
             emits[emitter].append(unique_id)
 
-    def raw(value: object) -> msgspec.Raw:
-        return msgspec.Raw(msgspec.msgpack.encode(value))
-
-    parts = (
-        {key: raw(value) for key, value in part.items()} for part in (graph.nodes, tasks, emits)
-    )
     header = msgspec.structs.replace(graph, nodes={}, configs=[], selectors={})
-    return msgspec.msgpack.encode(_Index(header, *parts, ready_after=raw(plan.ready_after)))  # type: ignore[call-arg,misc]
+    parts = {"nodes": graph.nodes, "tasks": tasks, "emits": emits, "ready_after": plan.ready_after}
+    return msgspec.msgpack.encode({"header": header, **parts})
 
 
 @once

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote
 
+from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.common.compat.sdk import BaseOperatorLink, XCom
 from airflow.sdk import Context
@@ -211,7 +212,7 @@ class RunnerOperator(KubernetesPodOperator):
         if is_same_cluster:
             self.__dict__["hook"] = source.hook
         manifest = self._manifest(context, work, revision.pod, request)
-        return Pod(api_of(self.hook), manifest, self.startup_timeout_seconds), private
+        return Pod(api_of(self._hook), manifest, self.startup_timeout_seconds), private
 
     def _manifest(self, context: Context, work: Work, template: Json, request: Request) -> Json:
         ref = self.settings.source.ref
@@ -227,7 +228,7 @@ class RunnerOperator(KubernetesPodOperator):
         if self.execution_timeout and not self.active_deadline_seconds:
             # In case the worker is not there to end it.
             self.active_deadline_seconds = int(self.execution_timeout.total_seconds()) + 30
-        pod = self.hook.api_client.sanitize_for_serialization(self.build_pod_request_obj(context))
+        pod = self._hook.api_client.sanitize_for_serialization(self.build_pod_request_obj(context))
         notes = {
             WORK: f"{request['run']['invocation_id']}/{work.publication.revision}",
             f"{GROUP}/revision": work.publication.revision,
@@ -238,6 +239,10 @@ class RunnerOperator(KubernetesPodOperator):
             changes["spec"] = node_settings.pod_changes(work.subject, self.base_container_name)
         manifest: Json = merged(pod, changes)
         return manifest
+
+    @property
+    def _hook(self) -> KubernetesHook:
+        return cast(KubernetesHook, self.hook)
 
     def _defer(self, pod: Pod) -> None:
         from airflow.providers.cncf.kubernetes.triggers.pod import KubernetesPodTrigger

@@ -114,8 +114,9 @@ class DbtStartOperator(_GroupOperator):
             )
         missing = self.group.layout(first).plan().tasks.keys() - present
         raise Retry(
-            f"This run has no task for {listed(missing)} of revision {first.revision}. Once Airflow "
-            "has parsed the DAG again, start a new run, or clear this one onto the newest version."
+            f"This run has no task for {listed(missing)} of revision {first.revision}. "
+            "Once Airflow has parsed the DAG again, start a new run, "
+            "or clear this one onto the DAG's newest version."
         )
 
     def _begin(self, context: Context, publication: Publication, layout: Layout) -> Work | None:
@@ -227,7 +228,8 @@ class DbtEndOperator(_GroupOperator):
     def _check(self, publication: Publication) -> None:
         if self._unbuilt:
             raise KubedbtError(
-                f"This run did not build {listed(self._unbuilt)} of revision {publication.revision}. "
+                f"This run did not build {listed(self._unbuilt)} "
+                f"of revision {publication.revision}. "
                 "If a push took them out of the DAG, clear the run to use the newest revision."
             )
 

@@ -47,9 +47,9 @@ class TaskDict(dict[str, Any]):
     def __missing__(self, task_id: str) -> Any:
         """The running task may be one that the newest graph lacks, and its run's revision has."""
         for expansion in sorted(self.expansions, key=lambda each: -len(each.prefix)):
-            if task_id.startswith(expansion.prefix):
-                if task := expansion.make_one(task_id, planned=task_id != self.running):
-                    return task
+            is_inside = task_id.startswith(expansion.prefix)
+            if is_inside and (task := expansion.make_one(task_id, planned=task_id != self.running)):
+                return task
         raise KeyError(task_id)
 
     def __reduce__(self) -> Any:

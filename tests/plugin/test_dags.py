@@ -1,0 +1,180 @@
+"""DAG files on a laptop, on the newest Airflow and on the oldest that the package allows."""
+
+import json
+
+import pytest
+
+from hack import envs
+from hack.gitserver import read_files, write_files
+from hack.system import ROOT, SetupError
+from tests.support.laptop import Laptop
+
+MORE = {
+    "models/odd.sql": "{{ config(meta={'kubedbt': {'pool': 'heavy', 'retries': 4}}) }} select 1",
+    "models/wrong.sql": "{{ config(meta={'kubedbt': {'service_account_name': 'root'}}) }} select 1",
+    "models/odd.yml": "models: [{name: odd, description: 'Has <script>x</script> and `a < b`.'}]",
+    "macros/greet.sql": "{% macro greet(who) %}{{ log('Hello ' ~ who, true) }}{% endmacro %}",
+}
+SHAPES = """
+from airflow.providers.standard.operators.empty import EmptyOperator as Empty
+P = dict(project="analytics/shop")
+plain = DbtDag("plain", **P, operator_args={"retries": 1}, env={"KEY": "marker-1234"})
+folders = DbtDag("folders", **P, select="orders", translator=FolderTranslator())
+cosmos = DbtDag("cosmos", **P, select="+orders", translator=CosmosTranslator())
+nothing = DbtDag("nothing", **P, select="ordrs")
+
+class Own(Translator):
+    def operator(self, node, kind, **arguments):
+        return Empty(**arguments) if node.resource_type == "seed" else None
+    def operator_args(self, node, kind):
+        return {"pool": kind}
+own = DbtDag("own", **P, select="+orders", translator=Own())
+
+with DAG("groups"):
+    first = DbtTaskGroup("first", **P, select="+daily_revenue", pack="all")
+    second = DbtTaskGroup("second", **P, select="orders+")
+    Empty(task_id="ingest") >> first >> second >> Empty(task_id="report")
+    first["order_lines"] >> Empty(task_id="export")
+    Empty(task_id="rates") >> second["daily_revenue"]
+
+with DAG("loop"):
+    dbt = DbtTaskGroup(**P)
+    dbt["orders"] >> Empty(task_id="between") >> dbt["sales"]
+"""
+RUNS = """
+P = dict(project="analytics/shop")
+with DAG("local") as dag:
+    dbt = DbtTaskGroup(**P, select="+orders", pack="auto")
+    greet = DbtRunOperationOperator(task_id="greet", **P, macro="greet", macro_args={"who": "{{ dag.dag_id }}"})
+    dbt >> greet >> DbtRunOperator(task_id="revenue", **P, select="daily_revenue", vars={"day": "2026-03-02"})
+nothing = DbtDag("nothing", **P, select="ordrs")
+"""
+
+
+@pytest.fixture(scope="module", params=[envs.dev, envs.oldest_airflow], ids=["newest", "oldest"])
+def laptop(request, tmp_path_factory, dbt, postgres_server):
+    home, database = tmp_path_factory.mktemp("laptop"), postgres_server.create_database()
+    write_files(home / "shop", read_files(ROOT / "examples/shop") | MORE)
+    settings = {
+        "kubedbt.local_projects": f"analytics/shop={home / 'shop'}",
+        "kubedbt.local_dbt": dbt,
+    }
+    made = Laptop(home, request.param(), settings | database.env)
+    made.database = database
+    return made.write({"dags/shapes.py": SHAPES, "dags/runs.py": RUNS})
+
+
+@pytest.fixture(scope="module")
+def shapes(laptop):
+    return laptop.dags("shapes.py")
+
+
+def edges(dag):
+    return {task_id: task["upstream"] for task_id, task in dag["tasks"].items()}
+
+
+def test_a_project_is_a_task_for_each_node_between_start_and_end(shapes):
+    found = edges(shapes["plain"])
+    assert found["sales.run"] == ["start"]
+    assert found["order_lines.run"] == ["products.run", "sales.run"]
+    assert found["daily_revenue.run"] == ["orders.test"]
+    assert {"daily_revenue.run", "end"} <= set(found["done"])
+
+
+def test_tasks_on_the_longest_path_go_first(shapes):
+    tasks = shapes["plain"]["tasks"]
+    assert [tasks[f"{name}.run"]["priority_weight"] for name in ("sales", "orders", "odd")] == [
+        5,
+        3,
+        1,
+    ]
+
+
+def test_meta_overrides_operator_args_and_may_set_only_what_is_listed(shapes):
+    tasks = shapes["plain"]["tasks"]
+    assert (tasks["odd.run"]["pool"], tasks["odd.run"]["retries"]) == ("heavy", 4)
+    assert (tasks["orders.run"]["pool"], tasks["orders.run"]["retries"]) == ("default_pool", 1)
+    assert 'cannot set "service_account_name"' in tasks["wrong.run"]["problem"]
+
+
+def test_a_description_stays_text_and_env_stays_out_of_the_serialized_dag(shapes):
+    assert (
+        shapes["plain"]["tasks"]["odd.run"]["doc_md"] == "Has &lt;script>x&lt;/script> and `a < b`."
+    )
+    assert "marker-1234" not in shapes["plain"]["text"]
+
+
+def test_a_translator_chooses_ids_groups_and_operators(shapes):
+    assert "models.marts.orders.run" in shapes["folders"]["tasks"]
+    assert {"sales_seed", "order_lines_run", "orders.run", "orders.test"} < shapes["cosmos"][
+        "tasks"
+    ].keys()
+    tasks = shapes["own"]["tasks"]
+    assert (tasks["sales.run"]["class"], tasks["orders.test"]["pool"]) == ("EmptyOperator", "test")
+    assert tasks["sales.run"]["outlets"][0].endswith("/analytics/sales")
+
+
+def test_edges_join_whole_groups_and_single_nodes(shapes):
+    found = edges(shapes["groups"])
+    assert (found["first.start"], found["second.start"]) == (["ingest"], ["first.done"])
+    assert found["report"] == ["second.done"]
+    assert found["second.daily_revenue.run"] == ["rates", "second.orders.test"]
+    # The node that `export` waits for has left its pack, and has cut it in two.
+    assert found["export"] == found["first.all-nodes--2"] == ["first.order_lines.run"]
+
+
+def test_edges_that_would_make_a_cycle_make_a_failing_task(shapes):
+    assert "would make a cycle" in shapes["loop"]["tasks"]["dbt.missing-sales"]["problem"]
+
+
+def test_a_worker_makes_only_our_running_task_and_all_for_another(laptop, shapes):
+    ours = laptop.dags("shapes.py", running=("groups", "second.orders.run"))
+    assert [each for each in ours["groups"]["tasks"] if each.endswith((".run", ".test"))] == [
+        "second.orders.run"
+    ]
+    assert ours["plain"]["tasks"].keys() == {"start", "end", "done"}
+    assert edges(laptop.dags("shapes.py", running=("groups", "report"))["groups"]) == edges(
+        shapes["groups"]
+    )
+
+
+def test_a_bad_yaml_file_stops_no_other(laptop):
+    files = {
+        "dags/yaml/load.py": "dags_from_yaml()",
+        "dags/yaml/good.dbt.yaml": "\ufeffproject: analytics/shop\r\nselect: orders\r\nstart_date: 2026-01-01\r\n",
+        "dags/yaml/typo.dbt.yml": "project: analytics/shop\nselct: orders\n",
+    }
+    found = laptop.write(files).dags("yaml/load.py")
+    assert "orders.test" in found["good"]["tasks"]
+    assert (
+        'no key "selct". Did you mean "select"'
+        in found["typo.invalid"]["tasks"]["invalid"]["problem"]
+    )
+
+
+def test_dags_test_builds_the_tables_and_sends_lineage(laptop):
+    events = laptop.home / "lineage.jsonl"
+    transport = json.dumps({"type": "file", "log_file_path": str(events), "append": True})
+    laptop.run("airflow", "db", "migrate")
+    file = ("--dagfile-path", laptop.home / "dags/runs.py")
+    said = laptop.run(
+        "airflow", "dags", "test", "local", *file, **{"openlineage.transport": transport}
+    )
+    assert "Hello local" in said
+    assert len(laptop.database.tables()["daily_revenue"]) == 1
+    sent = [json.loads(line) for line in events.read_text().splitlines()]
+    (built,) = (
+        e
+        for e in sent
+        if e["eventType"] == "COMPLETE" and e["job"]["name"] == "local.dbt.orders.run"
+    )
+    assert "order_lines" in built["job"]["facets"]["sql"]["query"]
+    assert [f["name"] for f in built["outputs"][0]["facets"]["schema"]["fields"]] == [
+        "order_id",
+        "day",
+        "items",
+        "total",
+    ]
+
+    with pytest.raises(SetupError):
+        laptop.run("airflow", "dags", "test", "nothing", *file)
