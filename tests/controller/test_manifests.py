@@ -1,0 +1,85 @@
+"""The CRD, the chart and the pod template, as they are before a cluster sees them."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from hack import cluster
+from hack.system import ROOT, SetupError, run
+from kubedbt_controller import pods
+from kubedbt_controller.settings import Settings
+from kubedbt_core import crd
+from kubedbt_core.resource import DbtProject
+
+CHART = ROOT / "charts/kubedbt"
+
+
+def render(**values):
+    helm = shutil.which("helm")
+    if not helm and (reason := cluster.obstacle()):
+        pytest.skip(f"helm is missing. {reason}")
+    command = (helm or cluster.program("helm"), "template", "kubedbt", CHART, "-f-")
+    return [each for each in yaml.safe_load_all(run(*command, input=json.dumps(values))) if each]
+
+
+def template(**spec):
+    metadata = {"namespace": "analytics", "name": "shop"}
+    return pods.template(DbtProject(metadata=metadata, spec={"source": {}, "image": "dbt", **spec}))
+
+
+def test_the_charts_crd_is_the_one_that_the_models_give():
+    assert (CHART / "files/crd.yaml").read_text() == crd.text()
+
+
+def test_the_values_schema_names_every_value_and_refuses_others():
+    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
+    assert schema.keys() - {"global"} == yaml.safe_load((CHART / "values.yaml").read_text()).keys()
+    with pytest.raises(SetupError, match="schema") as refusal:
+        render(wacth={}, airflowAccess=[{"serviceAccount": "worker", "namespaces": ["a"]}])
+    assert "wacth" in str(refusal.value)
+    assert "serviceAccount" in str(refusal.value)
+
+
+def test_a_listed_install_may_only_review_tokens_cluster_wide():
+    objects = render(watch={"namespaces": ["a", "b"]}, nodeSelector={"pool": "system"})
+    kinds = {
+        kind: [o for o in objects if o["kind"] == kind] for kind in (o["kind"] for o in objects)
+    }
+    assert [r["resources"] for o in kinds["ClusterRole"] for r in o["rules"]] == [["tokenreviews"]]
+    assert [each["metadata"]["namespace"] for each in kinds["Role"]] == ["a", "b"]
+    annotations = kinds["CustomResourceDefinition"][0]["metadata"]["annotations"]
+    assert annotations["helm.sh/resource-policy"] == "keep"
+    pod = kinds["Deployment"][0]["spec"]["template"]["spec"]
+    assert pod["nodeSelector"] == {"pool": "system"}
+    settings = Settings.model_validate_json(pod["containers"][0]["env"][0]["value"])
+    assert (settings.watch_namespaces, settings.project_quota) == (["a", "b"], 4 << 30)
+
+
+def test_a_pod_template_merges_by_name_and_cannot_make_a_pod_restart():
+    base = {
+        "name": "base",
+        "resources": {"limits": {"memory": "1Gi"}},
+        "env": [{"name": "HOME", "value": "/home"}],
+    }
+    spec = {"containers": [{"name": "other"}, base], "restartPolicy": "Always"}
+    pod = template(podTemplate={"spec": {**spec, "securityContext": {"runAsUser": None}}})["spec"]
+    first, second = pod["containers"]
+    assert (first["image"], first["env"], second) == ("dbt", base["env"], {"name": "other"})
+    assert first["resources"].keys() == {"requests", "limits"}
+    assert pod["restartPolicy"] == "Never"
+    assert "runAsUser" not in pod["securityContext"]
+
+
+@pytest.mark.parametrize(
+    ("image", "pulled", "pinned"),
+    [
+        ("host:5000/dbt:1", "host:5000/dbt@sha256:ab", "host:5000/dbt:1@sha256:ab"),
+        ("dbt@sha256:cd", "dbt@sha256:ab", "dbt@sha256:cd"),
+        ("dbt:1", "sha256:ab", "dbt:1"),
+        ("dbt:1", "library/import-2027@sha256:ab", "dbt:1"),
+    ],
+)
+def test_an_image_is_pinned_where_it_can_be_pulled_by_digest(image, pulled, pinned):
+    assert pods.pinned(template(image=image), pulled)["spec"]["containers"][0]["image"] == pinned
