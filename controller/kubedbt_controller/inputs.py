@@ -4,10 +4,13 @@ import base64
 import json
 from typing import NamedTuple
 
+from pydantic import ValidationError
+
+from kubedbt_controller import pods
 from kubedbt_controller.errors import Permanent, Transient
 from kubedbt_core.kube import Api, Json, path_of
 from kubedbt_core.publication import digest
-from kubedbt_core.resource import DbtProject, Reference
+from kubedbt_core.resource import DbtProject, Env, EnvFrom, Model, Reference
 
 _PROFILES = "profiles.yml"
 # These say when to parse and what to keep. The source's version stands for `source`.
@@ -27,8 +30,25 @@ class Inputs(NamedTuple):
         return digest(json.dumps(parts, sort_keys=True).encode())
 
 
+class _Container(Model):
+    env: list[Env]
+    env_from: list[EnvFrom] = []  # noqa: RUF012 - pydantic copies it
+
+
+def _container(project: DbtProject) -> _Container:
+    """dbt's, with what spec.podTemplate adds to it, whose secrets must be masked as well."""
+    try:
+        return _Container.model_validate(pods.template(project)["spec"]["containers"][0])
+    except (ValidationError, LookupError, TypeError):
+        raise Permanent(
+            "InvalidPodTemplate",
+            "spec.podTemplate.spec.containers must be a list of containers, each with a name, "
+            "and with env and envFrom as in a pod.",
+        ) from None
+
+
 def read_inputs(api: Api, project: DbtProject) -> Inputs:
-    spec = project.spec
+    spec, container = project.spec, _container(project)
     found: dict[str, Json] = {}
 
     def read(kind: str, reference: Reference, field: str, key: str = "") -> dict[str, str]:
@@ -51,13 +71,13 @@ def read_inputs(api: Api, project: DbtProject) -> Inputs:
         read("Secret", spec.profiles.secret_ref, "profiles", _PROFILES)
     if spec.profiles and spec.profiles.config_map_ref:
         read("ConfigMap", spec.profiles.config_map_ref, "profiles", _PROFILES)
-    for variable in spec.env:
+    for variable in container.env:
         if variable.value_from and (key := variable.value_from.secret_key_ref):
             read("Secret", key, "env", key.key)
             secret_env.append(variable.name)
         if variable.value_from and (key := variable.value_from.config_map_key_ref):
             read("ConfigMap", key, "env", key.key)
-    for each in spec.env_from:
+    for each in container.env_from:
         if each.secret_ref:
             secret_env += [
                 (each.prefix or "") + name for name in read("Secret", each.secret_ref, "envFrom")

@@ -57,6 +57,7 @@ class _Store:
             shelf.touch("/".join(path.split("/")[:2]))
         if path.endswith("/") and request.query.get("archive") != "tar":
             return web.json_response(await asyncio.to_thread(_listing, shelf, path))
+        data: bytes | None
         if path.endswith("/"):
             data = await asyncio.to_thread(_tar, shelf, path)
         elif name := request.query.get("member"):

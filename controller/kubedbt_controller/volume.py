@@ -99,7 +99,7 @@ class Shelf:
     def copy_in(self, path: str, source: IO[bytes], size: int) -> str:
         self.make_room(path, size)
         with self.writing(path) as upload:
-            shutil.copyfileobj(source, upload)  # type: ignore[misc]
+            shutil.copyfileobj(source, upload)
         return upload.digest
 
     def move(self, source: str, target: str) -> None:

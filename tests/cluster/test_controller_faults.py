@@ -1,0 +1,210 @@
+"""One project lives through every fault in turn, under a release that watches one namespace."""
+
+import hashlib
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from hack import cluster
+from hack.system import wait_for
+from kubedbt_core import graph as graphs
+from kubedbt_core.kube import path_of
+from kubedbt_core.publication import read_graph, read_revision
+from tests.support.cluster import APART
+from tests.support.release import Release, owned, wait_reason
+
+
+@pytest.fixture(scope="module")
+def volume(kube):
+    """Small enough to fill. Only `on_node` sees the mount, which ends with the cluster."""
+    folder = kube.add_volume()
+    cluster.on_node("mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", folder)
+    yield folder
+    kube.api.call("DELETE", f"/api/v1/persistentvolumes/{folder.name}")
+
+
+@pytest.fixture(scope="module")
+def release(kube, controller_image, volume):
+    own = Release.apart(
+        kube, controller_image, APART[0], persistence={"existingClaim": volume.name}
+    )
+    spec = {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": "16Mi"}},
+        "volumeName": volume.name,
+    }
+    claim = {"kind": "PersistentVolumeClaim", "metadata": {"name": volume.name}, "spec": spec}
+    kube.create(own.namespace, claim)
+    own.install()
+    yield own
+    own.uninstall()
+    kube.api.call("DELETE", path_of("persistentvolumeclaims", own.namespace, volume.name))
+
+
+@pytest.fixture(scope="module")
+def project(release, new_project):
+    return new_project(namespace=APART[0]).apply().wait_ready()
+
+
+@pytest.fixture(scope="module")
+def shelf(project, volume):
+    return volume / "projects" / project.get()["metadata"]["uid"]
+
+
+def fetch(release, project, path):
+    """As a pod does, which waits while a revision is rebuilt."""
+
+    def answer():
+        response = release.store("GET", project.ref, path)
+        return response.status != 503 and [response]
+
+    return wait_for(answer, lambda: f"{path}: {project.status}")[0]
+
+
+def whole_models(release, project):
+    """The published models' names, once all that the status names is found intact."""
+    api, name = project.kube.api, project.status["revision"]
+    revision = read_revision(api, project.ref, name)
+    for file, digest in revision.project["files"].items():
+        data = fetch(release, project, f"revisions/{name}/{file}").data
+        assert hashlib.sha256(data).hexdigest() == digest
+    nodes = graphs.decode(read_graph(api, project.ref, revision.graph)).nodes
+    return {each.rpartition(".")[2] for each in nodes}
+
+
+@contextmanager
+def held(git, when):
+    """Git leaves requests unanswered once `when()` holds. Gives a function that awaits one."""
+    arrived, over = threading.Event(), threading.Event()
+
+    class Holding(list):
+        def append(self, _):
+            if when():
+                arrived.set()
+                over.wait()
+
+    requests, git.requests = git.requests, Holding()
+    try:
+        yield lambda: wait_for(arrived.is_set, "a request to Git", interval=0.1)
+    finally:
+        git.requests = requests
+        over.set()
+
+
+def test_a_controller_killed_at_each_step_publishes_once_and_whole(release, project, git):
+    api, before = project.kube.api, project.status["publications"]
+    project.repo.push({"models/survivor.sql": "select 1 as id"})
+    with held(git, lambda: True) as resolving:
+        project.sync()
+        resolving()
+        release.kill()
+    with held(git, lambda: project.ready["reason"] == "Parsing") as fetching:
+        fetching()
+        release.kill()
+    (job,) = wait_for(lambda: owned(project, "jobs"), "the parse", interval=0.1)
+    # With no right to write the status, it gets as far as the very last step.
+    roles = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{APART[0]}/roles"
+    role = f"{roles}/{release.name}-controller"
+    rules = api.get(role)["rules"]
+    others = [each for each in rules if each["resources"] != ["dbtprojects/status"]]
+    api.call("PATCH", role, {"rules": others})
+    try:
+        release.kill()
+        name = job["metadata"]["name"].rpartition("-")[2]
+        record = path_of("configmaps", APART[0], f"{project.ref.name}-revision-{name}")
+
+        def is_recorded():
+            jobs = {each["metadata"]["uid"] for each in owned(project, "jobs")}
+            found = api.find(record)
+            assert found or jobs <= {job["metadata"]["uid"]}, "The running Job was not adopted."
+            return found
+
+        wait_for(is_recorded, "the revision's record", interval=0.1)
+        release.kill()
+        assert project.status["publications"] == before
+    finally:
+        api.call("PATCH", role, {"rules": rules})
+    newest, *older = project.wait_ready().status["publications"]
+    assert (newest["revision"], older) == (name, before)
+    assert "survivor" in whole_models(release, project)
+
+
+def test_the_revision_outlasts_a_git_server_that_is_down(release, project, git):
+    before = project.status["publications"]
+    git.stop()
+    try:
+        wait_reason(project.sync(), "SourceUnavailable")
+        assert [each["type"] for each in project.status["conditions"]] == ["Ready", "Reconciling"]
+        assert "orders" in whole_models(release, project)
+    finally:
+        git.start()
+    assert project.wait_ready().status["publications"] == before
+
+
+def test_a_full_volume_and_then_a_deleted_job_only_delay_a_commit(release, project, volume):
+    before = project.status["revision"]
+    cluster.on_node("sh", "-c", 'cat /dev/zero >"$0" || true', volume / "filler")
+    try:
+        project.repo.push({"models/delayed.sql": "select 1 as id"})
+        assert "volume is full" in wait_reason(project.sync(), "StoreFull")
+        assert release.store("PUT", project.ref, "runs/one/result", b"1").status == 507
+        assert project.status["revision"] == before
+        assert "delayed" not in whole_models(release, project)
+    finally:
+        cluster.on_node("rm", volume / "filler")
+    project.sync()
+    (job,) = wait_for(lambda: owned(project, "jobs"), "the parse", interval=0.1)
+    path = f"/apis/batch/v1/namespaces/{APART[0]}/jobs/{job['metadata']['name']}"
+    project.kube.api.call("DELETE", path, propagationPolicy="Background")
+    wait_reason(project, "ParseInterrupted")
+    assert "delayed" in whole_models(release, project.wait_ready())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    ['printf x >>"$0/revisions/$1/source.tar.gz"', 'rm -r "$0"'],
+    ids=["a corrupted file", "a wiped volume"],
+)
+def test_a_revision_is_rebuilt_byte_for_byte_after(damage, release, project, shelf):
+    before, models = project.status["publications"], whole_models(release, project)
+    cluster.on_node("sh", "-c", damage, shelf, project.status["revision"])
+    assert whole_models(release, project) == models
+    assert project.wait_ready().status["publications"] == before
+
+
+def test_a_revision_that_cannot_be_rebuilt_is_lost_and_holds_nothing_back(release, project, shelf):
+    old = project.status["revision"]
+    project.repo.git("commit", "--amend", "--message=Rewrite history")
+    project.repo.git("reflog", "expire", "--expire=now", "--all")
+    project.repo.git("gc", "--prune=now")
+    cluster.on_node("rm", "-r", shelf)
+    assert fetch(release, project, f"revisions/{old}/source.tar.gz").status == 410
+    assert project.wait_ready().status["revision"] != old
+    assert "delayed" in whole_models(release, project)
+
+
+def test_an_upgrade_keeps_projects_and_parses_nothing_again(release, project):
+    before, old = project.get(), release.pod["metadata"]["uid"]
+    release.install(store={"projectQuotaMiB": 1})
+    assert release.pod["metadata"]["uid"] != old
+    done = 'kubedbt_reconciles_total{reason="Succeeded"}'
+    wait_for(lambda: release.metrics().get(done), "a reconcile")
+    # A parse would have written the status, to say that it began.
+    assert project.get() == before
+    assert "orders" in whole_models(release, project)
+    refused = release.store("PUT", project.ref, "runs/one/large", bytes(1 << 20))
+    assert (refused.status, b"projectQuotaMiB" in refused.data) == (507, True)
+
+
+def test_uninstalling_keeps_projects_and_deleting_needs_no_controller(release, project, shelf):
+    before = project.status
+    release.uninstall()
+    assert project.status == before
+    assert owned(project, "configmaps")
+    project.delete()
+    assert project.kube.api.find(project.ref.path) is None
+    wait_for(lambda: not owned(project, "configmaps"), "its ConfigMaps to go")
+    assert shelf.name in cluster.on_node("ls", shelf.parent)
+    release.install()
+    wait_for(lambda: shelf.name not in cluster.on_node("ls", shelf.parent), "its files to go")
