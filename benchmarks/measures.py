@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import project
 from benchmarks.contenders import Subject
 from hack.airflow import Airflow, DagRun
 from hack.system import SetupError, run, wait_for
@@ -37,6 +38,15 @@ def tasks(airflow: Airflow, subject: Subject, contender: str, count: int) -> lis
     """Airflow's durations of a run's first models, one task at a time. The run is then stopped."""
     dag_id, source = subject.dag(contender)
     _empty(subject)
+    # As on any day but the first, the schema has a table for each model.
+    tables = (
+        f"create table analytics.{Path(p).stem} ()"
+        for p in project.files(subject.models)
+        if re.fullmatch("models/.*sql", p)
+    )
+    with subject.ours.database.connect() as connection:
+        for statement in ("create schema analytics", *tables):
+            connection.execute(statement)
     airflow.add_dag(dag_id, f"{source}\ndag.max_active_tasks = 1\n")
     dag_run = airflow.trigger(dag_id)
     sql = (

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
-from kubedbt_runner import invocation, jinja_graph, shape
+from kubedbt_runner import invocation, jinja_graph, shape, shortcuts
 from kubedbt_runner.protocol import Failure
 from kubedbt_runner.records import Record
 from kubedbt_runner.report import results_of
@@ -43,7 +43,8 @@ class Part:
         else:
             module, name, words = "build", "BuildTask", ["build", *build_arguments(space)]
         holder = importlib.import_module(f"dbt.task.{module}")
-        setattr(holder, name, _taken_over(getattr(holder, name), self))
+        on_loaded = shortcuts.skip_validation() if manifest is not None else lambda: None
+        setattr(holder, name, _taken_over(getattr(holder, name), self, on_loaded))
         if "threads" in space.request:
             words += ["--threads", str(space.request["threads"])]
         invocation.invoke(space, [*words, "--no-write-json", *more], manifest)
@@ -74,7 +75,7 @@ def _can_resume(result: Any, full_refresh: bool) -> bool:
     )
 
 
-def _taken_over(base: Any, part: Part) -> Any:
+def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:
     import networkx
     from dbt import selected_resources
     from dbt.artifacts.schemas.results import RunStatus
@@ -82,6 +83,7 @@ def _taken_over(base: Any, part: Part) -> Any:
 
     class Task(base):  # type: ignore[misc]
         def compile_manifest(self) -> None:
+            on_loaded()
             part.task = self
             if part.on_parsed:
                 part.on_parsed(self)
@@ -108,14 +110,18 @@ def _taken_over(base: Any, part: Part) -> Any:
             if part.creates_schemas:
                 super().create_schemas(adapter, schemas)
 
-        def populate_adapter_cache(self, *arguments: Any) -> None:
+        def populate_adapter_cache(self, adapter: Any, *arguments: Any) -> None:
             # dbt lists a schema when it is first asked about, which is safe in one thread only.
             nodes = map(shape.members(self.manifest).__getitem__, part.nodes)
             readers = [
                 node for node in nodes if node.is_relational or node.resource_type == "unit_test"
             ]
             if part.executes and len(readers) > 1:
-                super().populate_adapter_cache(*arguments)
+                super().populate_adapter_cache(adapter, *arguments)
+            elif part.executes and readers and readers[0].is_relational:
+                # A microbatch model's batches run in several threads.
+                if not readers[0].config.get("batch_size"):
+                    shortcuts.list_own_relations(adapter, readers[0].identifier)
 
         def safe_run_hooks(self, adapter: Any, kind: Any, context: Any) -> Any:
             if kind not in part.hooks or not self.get_hooks_by_type(kind):

@@ -81,6 +81,9 @@ def airflow(kube, warehouse, tmp_path_factory):
     kubeconfig = kube.kubeconfig_of(*AIRFLOW_ACCOUNT, home / "kubeconfig")
     venv = envs.oldest_airflow() if os.environ.get("KUBEDBT_OLDEST_AIRFLOW") else envs.dev()
     # Tests ask for a parse when they want one.
-    settings = {"dag_processor.min_file_process_interval": 3600}
+    settings = {
+        "dag_processor.min_file_process_interval": 3600,
+        "core.min_serialized_dag_update_interval": 0,
+    }
     with Airflow(home, venv, warehouse.create_database(), kubeconfig, settings) as running:
         yield running
