@@ -109,7 +109,9 @@ class Bench:
     def runs(self) -> None:
         self._airflow.start()
         subject, tables = self.subject(RUN, baked=True), None
-        for contender in ("build", "all", "auto", "ours", "watcher", "cosmos"):
+        for contender in ("build", "all", "auto", "ours", "cosmos", "watcher"):
+            if contender == "watcher":  # Its sensors defer.
+                self._airflow.start(["triggerer"])
             repeats = 3 if contender in ("build", "all") and not QUICK else 1
             self.record(
                 f"run {contender} {RUN}",

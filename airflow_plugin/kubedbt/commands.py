@@ -17,19 +17,26 @@ _SELECTION = ("select", "exclude", "selector", "indirect_selection")
 
 
 class DbtOperator(RunnerOperator):
-    """Takes a DbtDag's keywords for running and selecting, and more of dbt's arguments in `args`."""
+    """Takes a DbtDag's keywords that select and run, and more of dbt's arguments in `args`."""
 
     command: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, *, project: str, args: Sequence[str] = (), **arguments: Any) -> None:
+        keywords = (*_SELECTION, *Settings.__annotations__)
+        defaults = arguments.get("default_args") or {}
+        arguments = {key: defaults[key] for key in keywords if key in defaults} | arguments
         self.selection = {key: arguments.pop(key, None) for key in _SELECTION}
         arguments["project"] = project
         super().__init__(settings=(settings := Settings.taken_from(arguments)), **arguments)
         if isinstance(args, str):
             raise KubedbtError(f"args is a list of words, as in {args.split()}.")
         self.args = list(args)
-        if self.has_dag():
-            XComArg.apply_upstream_relationship(self, [settings.vars, settings.env, self.args])
+        self._wait_for_outputs([*settings.templates, self.selection, self.args])
+
+    def _wait_for_outputs(self, values: object) -> None:
+        # A mapped task is made again as it runs, with no place in the DAG to draw an edge to.
+        if (dag := self.get_dag()) and dag.task_dict.get(self.task_id) is self:
+            XComArg.apply_upstream_relationship(self, values)
 
     def work(self, context: Context) -> Work:
         if not self.command:
@@ -43,6 +50,9 @@ class DbtOperator(RunnerOperator):
 
     def private_arguments(self, context: Context) -> list[str]:
         selection = self.render_template(self.selection, context)
+        for key in ("select", "selector"):
+            if self.selection[key] is not None and not "".join(selection[key] or "").strip():
+                raise KubedbtError(f"{key} is empty, which dbt would take for the whole project.")
         words = [
             f"--{key.replace('_', '-')}={value if isinstance(value, str) else ' '.join(value)}"
             for key, value in selection.items()
@@ -96,7 +106,7 @@ class DbtDocsOperator(DbtOperator):
 
 
 class DbtCloneOperator(DbtOperator):
-    """Clones the relations of the DbtProject's own target into this task's `target` or `conn_id`."""
+    """Clones from the DbtProject's own target into this task's `target` or `conn_id`."""
 
     command = ("clone",)
 
@@ -108,7 +118,8 @@ class DbtRunOperationOperator(DbtOperator):
         self, *, macro: str, macro_args: Mapping[str, Any] | None = None, **arguments: Any
     ) -> None:
         super().__init__(**arguments)
-        self.macro, self.macro_args = macro, dict(macro_args or {})
+        self.macro, self.macro_args = macro, macro_args or {}
+        self._wait_for_outputs(self.macro_args)
 
     def private_arguments(self, context: Context) -> list[str]:
         values = json.dumps(

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from airflow.sdk import DAG, Asset, BaseOperator, TaskGroup, get_parsing_context
 from airflow.sdk.definitions._internal.mixins import DependencyMixin
+from airflow.sdk.definitions.edges import EdgeModifier
 
 from kubedbt import cache
 from kubedbt.expansion import KEYWORDS, Expansion
@@ -33,14 +34,22 @@ class NodeTasks(DependencyMixin):
         return self._expansion.ends(self._name, first=False)
 
     def set_upstream(self, other: Any, edge_modifier: Any = None) -> None:
-        self._expansion.connect(self._name, _listed(other), upstream=True)
+        self._connect(other, upstream=True)
 
     def set_downstream(self, other: Any, edge_modifier: Any = None) -> None:
-        self._expansion.connect(self._name, _listed(other), upstream=False)
+        self._connect(other, upstream=False)
 
     def update_relative(self, other: Any, upstream: bool = True, edge_modifier: Any = None) -> None:
         """Airflow calls this for `task >> dbt["orders"]`, just before it asks for the roots."""
-        self._expansion.connect(self._name, [other], upstream=upstream)
+        self._connect(other, upstream=upstream)
+
+    def _connect(self, others: Any, *, upstream: bool) -> None:
+        for other in others if isinstance(others, Sequence) else [others]:
+            if isinstance(other, EdgeModifier):
+                raise KubedbtError(f'An edge of dbt["{self._name}"] cannot have a Label.')
+            self._expansion.connect(self._name, other, upstream=upstream)
+            if isinstance(other, NodeTasks):  # Either group may make its tasks anew.
+                other._expansion.connect(other._name, self, upstream=not upstream)
 
 
 class DbtTaskGroup(TaskGroup):
@@ -112,7 +121,3 @@ def dbt_asset(
 
 def _taken(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: arguments.pop(key) for key in arguments.keys() & KEYWORDS}
-
-
-def _listed(other: Any) -> Sequence[Any]:
-    return other if isinstance(other, Sequence) else [other]

@@ -39,6 +39,10 @@ _END_WAITS_FOR_ALL = tuple(map(int, airflow_version.split(".")[:2])) < (3, 2)
 
 class Expansion:
     def __init__(self, dag: DAG, parent: TaskGroup, arguments: dict[str, Any]) -> None:
+        operator_args = dict(arguments.get("operator_args") or {})
+        # Graphs come from the cluster that the pods go to.
+        inherited = {**dag.default_args, **parent.default_args, **operator_args}
+        arguments.setdefault("kubernetes_conn_id", inherited.get("kubernetes_conn_id"))
         settings = Settings.taken_from(arguments)
         options = Options.of(**{key: arguments.get(key) for key in _OPTIONS})
         translator = arguments.get("translator") or Translator()
@@ -54,7 +58,6 @@ class Expansion:
         self._looping: set[tuple[str, bool]] = set()
         self._no_plan = "The project has no graph."
         self._is_full = False
-        operator_args = dict(arguments.get("operator_args") or {})
         self._factory = Factory(self._group, dag, parent, operator_args)
         place: dict[str, Any] = {"dag": dag, "task_group": parent}
         shared: dict[str, Any] = {
@@ -65,14 +68,14 @@ class Expansion:
             "outlets": [],
         }
         with self._making():
-            self.start = DbtStartOperator(task_id="start", **shared).as_setup()
+            self.start = DbtStartOperator(task_id="start", **shared)
+            self.start.is_setup = True
             self.end = DbtEndOperator(task_id="end", **shared).as_teardown(setups=self.start)
             self.done = EmptyOperator(
                 task_id="done", trigger_rule="all_success", weight_rule="absolute", **place
             )
         self.end.set_downstream(self.done)
-        for value in (settings.vars, settings.env, settings.target):
-            XComArg.apply_upstream_relationship(self.start, value)
+        XComArg.apply_upstream_relationship(self.start, settings.templates)
         if self._tasks is not None:
             self._tasks.expansions.append(self)
         if self._running != "":
@@ -109,10 +112,11 @@ class Expansion:
                 self._make_missing(name)
             elif not planned:
                 self._own[name] = self._factory.pod(name)
+                vars(self._own[name])["is_presumed"] = True
         return self._own.get(name)
 
     def keep_apart(self, name: str) -> None:
-        """A task outside is about to wait for this node, or be waited for, so it leaves its pack."""
+        """This node is about to get an edge to a task outside, so it leaves its pack."""
         options = self._group.options
         if options.pack and self._running != "":
             try:
@@ -124,13 +128,12 @@ class Expansion:
                 self._group.options = msgspec.structs.replace(options, unpacked=unpacked)
                 self.expand()
 
-    def connect(self, name: str, others: Sequence[Any], *, upstream: bool) -> None:
-        """`others` go before the node if `upstream`, and otherwise after it."""
-        for other in others:
-            self._edges.append((name, upstream, other))
-            if self._is_full:
-                with self._making():
-                    self._draw(name, upstream, other)
+    def connect(self, name: str, other: Any, *, upstream: bool) -> None:
+        """`other` goes before the node if `upstream`, and otherwise after it."""
+        self._edges.append((name, upstream, other))
+        if self._is_full:
+            with self._making():
+                self._draw(name, upstream, other)
 
     def ends(self, name: str, *, first: bool) -> list[BaseOperator]:
         """The tasks that begin a node, or those after which it is built and tested."""

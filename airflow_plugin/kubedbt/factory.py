@@ -50,7 +50,7 @@ class Factory:
         }
         try:
             own = translator.operator_args(node, task.kind) if node else {}
-            own |= node_settings.task_arguments(node) if node and node.operator_args else {}
+            own = own | (node_settings.task_arguments(node) if node and node.operator_args else {})
         except KubedbtError as error:
             return self.problem(task.id, str(error))
         operator = node and translator.operator(node, task.kind, **self._place(task.id), **shown)

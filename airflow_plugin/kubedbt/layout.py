@@ -51,7 +51,8 @@ class Layout:
     def __init__(
         self, project: Project, publication: Publication, options: Options, naming: Naming
     ) -> None:
-        key = publication.graph, options, _fingerprint(type(naming)), sorted(vars(naming).items())
+        kind: type = type(naming)
+        key = publication.graph, options, _fingerprint(kind), sorted(vars(naming).items())
         data = cache.remember(key, lambda: _encode(project.graph(publication), options, naming))
         self._index = index = msgspec.msgpack.decode(data, type=_Index)
         nodes = cast(dict[str, Node], _Lazy(index.nodes, Node))

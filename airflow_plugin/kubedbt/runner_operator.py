@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote
 
+import msgspec
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.common.compat.sdk import BaseOperatorLink, XCom
@@ -59,12 +60,15 @@ class RunnerOperator(KubernetesPodOperator):
     overwrite_rtif_after_execution = True
 
     def __init__(self, *, settings: Settings, **arguments: Any) -> None:
-        for key, value in {
-            "startup_timeout_seconds": 600,
+        if "startup_timeout_seconds" not in arguments.get("default_args", ()):
+            arguments.setdefault("startup_timeout_seconds", 600)
+        # In default_args, an image and a command are meant for the DAG's other pods.
+        own = {
+            "image": None,
+            "cmds": None,
             "kubernetes_conn_id": settings.source.kubernetes_conn_id,
-        }.items():
-            if key not in arguments.get("default_args", ()):
-                arguments.setdefault(key, value)
+        }
+        arguments = own | arguments
         # The XCom sidecar would cost another image, and the result comes in the log anyway.
         super().__init__(**{**arguments, "do_xcom_push": False, "random_name_suffix": False})
         self.settings = settings
@@ -107,7 +111,7 @@ class RunnerOperator(KubernetesPodOperator):
         """Clearing a finished run gives it a new start date, and so a new invocation."""
         run = context["dag_run"]
         started_at = (run.start_date or run.run_after).astimezone(UTC).isoformat()
-        key = run_key(self.dag_id, run.run_id, self.scope)
+        key = run_key(self.dag_id, run.run_id, self.scope + _map_suffix(context))
         invocation = uuid.uuid5(uuid.NAMESPACE_URL, f"{self.settings.project}/{key}/{started_at}")
         return {"key": key, "invocation_id": str(invocation), "started_at": started_at}
 
@@ -218,11 +222,15 @@ class RunnerOperator(KubernetesPodOperator):
         ref = self.settings.source.ref
         if given := [name for name in _POD_TEMPLATES if getattr(self, name, None)]:
             self._do_render_template_fields(self, given, context, self.get_template_env(), set())
-        identity = hashlib.sha256(f"{self.dag_id} {self.task_id}".encode()).hexdigest()[:10]
+        task = f"{self.dag_id} {self.task_id}{_map_suffix(context)}"
+        identity = hashlib.sha256(task.encode()).hexdigest()[:10]
         words = re.findall("[a-z0-9]+", f"dbt {self.task_id}".lower())
         self.name = f"{'-'.join(words)[:40].rstrip('-')}-{identity}"
         self.namespace = ref.namespace
-        self.pod_template_dict = merged(template, self.pod_template_dict or {})
+        own = self.pod_template_dict or {}
+        if self.pod_template_file:  # which the pod operator would use in the revision's place
+            own = msgspec.yaml.decode(Path(self.pod_template_file).read_bytes())
+        self.pod_template_dict, self.pod_template_file = merged(template, own), None
         self.arguments = to_arguments(request)
         self.termination_message_policy = "FallbackToLogsOnError"
         if self.execution_timeout and not self.active_deadline_seconds:
@@ -309,6 +317,11 @@ class RunnerOperator(KubernetesPodOperator):
             f"\nThis run uses revision {used.revision}, and the newer {newest.revision} is "
             "published. To use it, clear this task after the run has ended, or start a new run."
         )
+
+
+def _map_suffix(context: Context) -> str:
+    index = context["ti"].map_index
+    return "" if index is None or index < 0 else f"-{index}"
 
 
 def _is_lineage_wanted() -> bool:

@@ -53,6 +53,12 @@ class Settings:
         """Removes its own keywords from `arguments`."""
         return cls(**{key: arguments.pop(key) for key in arguments.keys() & cls.__annotations__})
 
+    @property
+    def templates(self) -> list[Any]:
+        """The values that may hold another task's output."""
+        templated = ("vars", "env", "target", "full_refresh", "threads", "conn_id", "profile_args")
+        return [getattr(self, name) for name in templated]
+
     def rendered(self, task: BaseOperator, context: Context) -> tuple[Request, Private]:
         def render(value: Any) -> Any:
             return task.render_template(value, context)

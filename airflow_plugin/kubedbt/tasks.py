@@ -5,6 +5,7 @@ and checks that the run fits what it finds.
 """
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -133,12 +134,17 @@ class DbtStartOperator(_GroupOperator):
 class DbtNodeOperator(_GroupOperator):
     """Builds or tests the nodes of one task of the plan."""
 
+    # Made for a running task that nothing in the DAG's file defines any more.
+    is_presumed = False
+
     def work(self, context: Context) -> Work | None:
         publication = self.publication(context)
         layout = self.group.layout(publication)
         task_id = self.task_id.removeprefix(self.group.prefix)
         self._keep_outlets(layout.emits.get(task_id, []))
         if task_id not in layout.tasks:
+            if self.is_presumed and not self._was_ever_planned(task_id):
+                raise KubedbtError(f"The DAG no longer has a task {self.task_id}.")
             self.log.warning(
                 "Nothing is built: revision %s, which this run uses, has no such task.",
                 publication.revision,
@@ -162,6 +168,13 @@ class DbtNodeOperator(_GroupOperator):
     def after(self, context: Context, work: Work, outcome: Outcome) -> None:
         if work.request["action"] == "whole" and self.has_results:
             self.deliver_artifacts(context, work)
+
+    def _was_ever_planned(self, task_id: str) -> bool:
+        for publication in {p.graph: p for p in self.settings.source.state().publications}.values():
+            with suppress(KubedbtError):
+                if task_id in self.group.layout(publication).tasks:
+                    return True
+        return False
 
     def _keep_outlets(self, emitted: list[str]) -> None:
         """Of the newest graph's assets, only those that this run's revision builds here."""

@@ -111,5 +111,5 @@ def _dag(name: str, file: _File, others: dict[str, DAG]) -> DAG:
     arguments["translator"] = _TRANSLATORS[file.translator]()
     arguments["operator_args"] = node_settings.for_tasks(file.operator_args, "operator_args")
     dag = DbtDag(dag_id, auto_register=False, **arguments)
-    dag.validate()
+    dag.timetable.validate()
     return dag

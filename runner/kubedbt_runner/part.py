@@ -119,9 +119,7 @@ def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:
             if part.executes and len(readers) > 1:
                 super().populate_adapter_cache(adapter, *arguments)
             elif part.executes and readers and readers[0].is_relational:
-                # A microbatch model's batches run in several threads.
-                if not readers[0].config.get("batch_size"):
-                    shortcuts.list_own_relations(adapter, readers[0].identifier)
+                shortcuts.list_own_relations(adapter, readers[0])
 
         def safe_run_hooks(self, adapter: Any, kind: Any, context: Any) -> Any:
             if kind not in part.hooks or not self.get_hooks_by_type(kind):

@@ -20,15 +20,16 @@ def skip_validation() -> Callable[[], None]:
     return lambda: setattr(dbtClassMixin, "validate", validate)
 
 
-def list_own_relations(adapter: Any, identifier: str) -> None:
+def list_own_relations(adapter: Any, node: Any) -> None:
     """To find one table dbt makes an object of each in its schema, at half a millisecond apiece.
 
     A node asks for its own, and for scratch ones named after it, so only those are kept. Any other
     question about that schema has it listed again, in full.
     """
-    if adapter.type() not in _LISTING_ADAPTERS:
+    # A microbatch model's batches run in several threads.
+    if adapter.type() not in _LISTING_ADAPTERS or node.config.get("batch_size"):
         return
-    prefix = identifier.lower()
+    prefix = node.identifier.lower()
     get_relation, list_relations = adapter.get_relation, adapter.list_relations
     read_result = adapter.connections.get_result_from_cursor
     narrowed: set[tuple[str, str]] = set()

@@ -6,7 +6,7 @@ import pytest
 
 from hack import envs
 from hack.gitserver import read_files, write_files
-from hack.system import ROOT, SetupError
+from hack.system import ROOT
 from tests.support.laptop import Laptop
 
 MORE = {
@@ -23,12 +23,13 @@ folders = DbtDag("folders", **P, select="orders", translator=FolderTranslator())
 cosmos = DbtDag("cosmos", **P, select="+orders", translator=CosmosTranslator())
 nothing = DbtDag("nothing", **P, select="ordrs")
 
+SHARED = {}
 class Own(Translator):
     def operator(self, node, kind, **arguments):
         return Empty(**arguments) if node.resource_type == "seed" else None
     def operator_args(self, node, kind):
-        return {"pool": kind}
-own = DbtDag("own", **P, select="+orders", translator=Own())
+        return {"pool": kind} if node.name == "orders" else SHARED
+own = DbtDag("own", **P, translator=Own())
 
 with DAG("groups"):
     first = DbtTaskGroup("first", **P, select="+daily_revenue", pack="all")
@@ -37,17 +38,25 @@ with DAG("groups"):
     first["order_lines"] >> Empty(task_id="export")
     Empty(task_id="rates") >> second["daily_revenue"]
 
+with DAG("across"):
+    a = DbtTaskGroup("a", **P, select="+order_lines")
+    b = DbtTaskGroup("b", **P, select="orders+", pack="all")
+    a["order_lines"] >> b["orders"]
+    b["daily_revenue"] >> DbtRunOperationOperator(task_id="op", **P, macro="greet", macro_args={"who": task(lambda: 1, task_id="who")()})
+
 with DAG("loop"):
     dbt = DbtTaskGroup(**P)
     dbt["orders"] >> Empty(task_id="between") >> dbt["sales"]
 """
 RUNS = """
 P = dict(project="analytics/shop")
-with DAG("local") as dag:
+with DAG("local", default_args={"vars": {"day": "2026-03-02"}}) as dag:
     dbt = DbtTaskGroup(**P, select="+orders", pack="auto")
-    greet = DbtRunOperationOperator(task_id="greet", **P, macro="greet", macro_args={"who": "{{ dag.dag_id }}"})
-    dbt >> greet >> DbtRunOperator(task_id="revenue", **P, select="daily_revenue", vars={"day": "2026-03-02"})
-nothing = DbtDag("nothing", **P, select="ordrs")
+    greet = DbtRunOperationOperator.partial(task_id="greet", **P, macro="greet").expand(macro_args=[{"who": "{{ dag.dag_id }}"}, {"who": "again"}])
+    dbt >> greet >> DbtRunOperator(task_id="revenue", **P, select="daily_revenue")
+with DAG("nothing"):
+    DbtTaskGroup(**P, select="ordrs")
+    DbtBuildOperator(task_id="build", **P, select="{{ '' }}")
 """
 
 
@@ -111,6 +120,7 @@ def test_a_translator_chooses_ids_groups_and_operators(shapes):
     ].keys()
     tasks = shapes["own"]["tasks"]
     assert (tasks["sales.run"]["class"], tasks["orders.test"]["pool"]) == ("EmptyOperator", "test")
+    assert tasks["daily_revenue.run"]["pool"] == "default_pool"
     assert tasks["sales.run"]["outlets"][0].endswith("/analytics/sales")
 
 
@@ -121,6 +131,12 @@ def test_edges_join_whole_groups_and_single_nodes(shapes):
     assert found["second.daily_revenue.run"] == ["rates", "second.orders.test"]
     # The node that `export` waits for has left its pack, and has cut it in two.
     assert found["export"] == found["first.all-nodes--2"] == ["first.order_lines.run"]
+
+
+def test_an_edge_between_groups_outlasts_a_repacking_and_an_output_makes_an_edge(shapes):
+    found = edges(shapes["across"])
+    assert "a.order_lines.run" in found["b.orders.run"]
+    assert found["op"] == ["b.daily_revenue.run", "who"]
 
 
 def test_edges_that_would_make_a_cycle_make_a_failing_task(shapes):
@@ -161,6 +177,7 @@ def test_dags_test_builds_the_tables_and_sends_lineage(laptop):
         "airflow", "dags", "test", "local", *file, **{"openlineage.transport": transport}
     )
     assert "Hello local" in said
+    assert "Hello again" in said
     assert len(laptop.database.tables()["daily_revenue"]) == 1
     sent = [json.loads(line) for line in events.read_text().splitlines()]
     (built,) = (
@@ -176,5 +193,6 @@ def test_dags_test_builds_the_tables_and_sends_lineage(laptop):
         "total",
     ]
 
-    with pytest.raises(SetupError):
-        laptop.run("airflow", "dags", "test", "nothing", *file)
+    said = laptop.failure("dags", "test", "nothing", *file)
+    assert 'Did you mean "orders"' in said
+    assert "select is empty" in said

@@ -1,6 +1,7 @@
 """Airflow with no cluster, and a project in a local folder."""
 
 import json
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,15 @@ class Laptop:
     def run(self, program, *arguments, **settings):
         env = environment(self.home, self.venv, {**self.settings, **settings})
         return run(self.venv / "bin" / program, *arguments, env=env)
+
+    def failure(self, *arguments):
+        """All that an `airflow` command printed, which must have failed."""
+        env = environment(self.home, self.venv, self.settings)
+        done = subprocess.run(
+            [self.venv / "bin/airflow", *arguments], env=env, capture_output=True, text=True
+        )
+        assert done.returncode
+        return done.stdout + done.stderr
 
     def dags(self, name, running=None, **settings):
         """The DAGs of a file, as the DAG processor sees them or, for a running task, a worker."""

@@ -20,9 +20,9 @@ def connect(context: str | None) -> Api:
     has_file = os.environ.get("KUBECONFIG") or Path("~/.kube/config").expanduser().exists()
     try:
         if has_file or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
-            config.load_kube_config(context=context, client_configuration=configuration)  # type: ignore[no-untyped-call]
+            config.load_kube_config(context=context, client_configuration=configuration)
         else:
-            config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+            config.load_incluster_config(configuration)
     except (config.ConfigException, OSError) as error:
         raise KubedbtError(
             f"Cannot choose a cluster: {str(error).rstrip('.')}. Check KUBECONFIG and --context."
