@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks import contenders, measures
+from benchmarks import chart, contenders, measures
 from hack import cluster, envs, postgres
 from hack.airflow import Airflow
 from hack.gitserver import GitServer
@@ -133,6 +133,8 @@ class Bench:
             print(f"{name:24} {ratio:7.2f}  {' / '.join(RATIOS[name])}")
         OUT.mkdir(exist_ok=True)
         (OUT / "summary.json").write_text(json.dumps(ratios, indent=2) + "\n")
+        if f"task ours {SMALL}" in medians:
+            (OUT / "task-time.svg").write_text(chart.svg(medians))
         (OUT / "samples.json").write_text(json.dumps(self.samples, indent=2) + "\n")
 
 

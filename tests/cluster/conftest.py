@@ -3,6 +3,7 @@
 A cluster that `python -m hack up` has started is reused, and left running.
 """
 
+import json
 import os
 import secrets
 from pathlib import Path
@@ -75,7 +76,15 @@ def new_project(kube, git, warehouse):
 
 
 @pytest.fixture(scope="session")
-def airflow(kube, warehouse, tmp_path_factory):
+def bundle(git):
+    """The repository of Airflow's second, versioned, source of DAGs."""
+    repo = git.create("dags")
+    repo.push({"README.md": "DAGs"})
+    return repo
+
+
+@pytest.fixture(scope="session")
+def airflow(kube, warehouse, bundle, tmp_path_factory):
     """Outside the cluster, with only what the chart's airflowAccess grants."""
     home = tmp_path_factory.mktemp("airflow")
     kubeconfig = kube.kubeconfig_of(*AIRFLOW_ACCOUNT, home / "kubeconfig")
@@ -85,5 +94,13 @@ def airflow(kube, warehouse, tmp_path_factory):
         "dag_processor.min_file_process_interval": 3600,
         "core.min_serialized_dag_update_interval": 0,
     }
+    local = {
+        "name": "dags-folder",
+        "classpath": "airflow.dag_processing.bundles.local.LocalDagBundle",
+    }
+    git = {"name": "git", "classpath": "airflow.providers.git.bundles.git.GitDagBundle"}
+    git["kwargs"] = {"repo_url": str(bundle.path), "tracking_ref": "main", "refresh_interval": 5}
+    settings["dag_processor.dag_bundle_config_list"] = json.dumps([{**local, "kwargs": {}}, git])
+    settings["dag_processor.dag_bundle_storage_path"] = home / "bundles"
     with Airflow(home, venv, warehouse.create_database(), kubeconfig, settings) as running:
         yield running

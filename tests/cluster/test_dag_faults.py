@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
-from hack.kube import SYSTEM
-from hack.system import wait_for
+from hack.kube import RELEASE, SYSTEM
+from hack.system import ROOT, wait_for
 from kubedbt_core.kube import path_of
 from tests.support.cluster import TINY
 from tests.support.dags import Gate, dag_file, gated
@@ -33,7 +33,7 @@ def pods(shop):
 
 @pytest.fixture(scope="module")
 def battered(shop, airflow, kube):
-    """One run, in which a pod is deleted, then a worker is killed, then the controller."""
+    """One run: its pod is deleted, its worker killed, the chart upgraded, the controller killed."""
     run = airflow.trigger("faults")
     wait_for(shop.gate.is_waited_at, run.report)
     (first,) = pods(shop)
@@ -52,6 +52,17 @@ def battered(shop, airflow, kube):
     worker.kill()
     wait_for(lambda: "which an earlier try started" in run.log("orders.run"), run.report)
 
+    chart = ROOT / "charts/kubedbt"
+    kube.helm(
+        "upgrade",
+        RELEASE,
+        chart,
+        "-n",
+        SYSTEM,
+        "--reuse-values",
+        f"--set-string=podLabels.pid={pid}",
+    )
+    kube.wait_for_controller()
     (controller,) = kube.api.metadata(path_of("pods", SYSTEM))
     kube.api.call("DELETE", path_of("pods", SYSTEM, controller["name"]), {"gracePeriodSeconds": 1})
     shop.gate.open()
