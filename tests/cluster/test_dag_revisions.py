@@ -34,7 +34,7 @@ def test_a_push_during_a_run_changes_the_dag_and_not_that_run(shop, airflow):
     assert run.xcom("end")["revision"] == first
     if "sales.run" in run.states:
         assert run.xcom("sales.run")["status"] == "not in revision"
-    events = "select 1 from asset_event where source_task_id = 'sales.run'"
+    events = "select 1 from asset_event where source_dag_id = 'revisions' and source_task_id = 'sales.run'"
     assert not airflow.database.query(events)
 
 

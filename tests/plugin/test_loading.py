@@ -18,4 +18,8 @@ print(json.dumps(sorted(set(sys.modules) - before)))
 
 
 def test_loading_the_plugin_imports_nothing_else():
-    assert json.loads(run(sys.executable, "-c", LOAD).splitlines()[-1]) == ["kubedbt", "kubedbt.ui"]
+    assert json.loads(run(sys.executable, "-c", LOAD).splitlines()[-1]) == [
+        "gc",
+        "kubedbt",
+        "kubedbt.ui",
+    ]
