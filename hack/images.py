@@ -47,11 +47,14 @@ def base() -> str:
 
 def build(name: str, dockerfile: Path, context: Path = ROOT) -> str:
     """Build on the base image, and return the new image's id."""
-    # A package mirror may have a private certificate authority, which this machine trusts.
-    trust = ("--volume", f"{_CERTIFICATES}:{_CERTIFICATES}:ro")
-    options = ("--layers", "--quiet", "--isolation=chroot", "--network=host", *trust)
+    options = ("--layers", "--quiet", "--isolation=chroot", "--network=host", "--tag", name)
     source = ("--build-arg", f"BASE_IMAGE={base()}", "--file", dockerfile, context)
-    return run("buildah", "build", *options, "--tag", name, *source).split()[-1]
+    # A package mirror may have a private certificate authority, which this machine trusts. The
+    # build gets a copy, since some packages write to that folder.
+    with tempfile.TemporaryDirectory() as folder:
+        trusted = shutil.copytree(_CERTIFICATES, f"{folder}/certs", ignore_dangling_symlinks=True)
+        trust = ("--volume", f"{trusted}:{_CERTIFICATES}")
+        return run("buildah", "build", *options, *trust, *source).split()[-1]
 
 
 def dbt() -> str:
