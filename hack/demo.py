@@ -28,7 +28,7 @@ from kubedbt_core.kube import path_of
 NAMESPACE = "analytics"
 _DOCKERFILES = ("docker/controller.Dockerfile", "docker/dbt.Dockerfile", "hack/demo.Dockerfile")
 _CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/dbtprojects.kubedbt.dev"
-console = Console(highlight=False, markup=False)
+console = Console(highlight=False, markup=False, soft_wrap=True)
 
 
 def main() -> None:
