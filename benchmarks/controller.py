@@ -52,8 +52,8 @@ def reconciles(release: Release) -> float:
     return release.metrics().get('kubedbt_reconciles_total{reason="Succeeded"}', 0)
 
 
-def parses_after_restart(release: Release, projects: list[Project]) -> int:
-    """A parse begins by writing the status."""
+def changes_after_restart(release: Release, projects: list[Project]) -> int:
+    """The projects whose status was written, as it is by any parse or failure."""
     before = [each.get() for each in projects]
     release.kill()
     wait_for(lambda: reconciles(release) >= len(projects), "each project's reconcile", 600)
@@ -85,7 +85,7 @@ def measure(release: Release, projects: list[Project], idle_seconds: float) -> d
     return result | {
         "publish_seconds": statistics.median(whole for whole, _ in pushes),
         "publish_seconds_over_dbt_parse": statistics.median(a - b for a, b in pushes),
-        "parses_after_restart": parses_after_restart(release, projects),
+        "changes_after_restart": changes_after_restart(release, projects),
     }
 
 

@@ -30,8 +30,11 @@ _AUDIT_SECONDS = 60
 async def serve(settings: Settings) -> None:
     config.load_config()
     configuration = client.Configuration.get_default_copy()
-    configuration.connection_pool_maxsize = 64
-    api = Api(client.ApiClient(configuration))
+    # After a restart every project asks at once. They wait here, and not until they time out there.
+    configuration.connection_pool_maxsize = 6
+    connections = client.ApiClient(configuration)
+    connections.rest_client.pool_manager.connection_pool_kw["block"] = True
+    api = Api(connections)
     fleet = Fleet(api, settings)
     metrics.VOLUME_FREE.set_function(lambda: shutil.disk_usage(settings.data_dir).free)
     kopf.on.login()(kopf.login_via_client)

@@ -11,14 +11,15 @@ from tests.support.dags import Gate, dag_file, gated
 def shop(new_project, airflow):
     project = new_project({**TINY, "models/orders.sql": gated("select 1 as id")})
     project.gate = Gate(project.database)
-    project.apply().wait_ready()
+    project.apply(source={"interval": "3s"}).wait_ready()
     airflow.add_dag("revisions", dag_file("revisions", project.ref))
     return project
 
 
-def follow(airflow, task_id, *, present=True):
+def follow(airflow, task_id):
+    """The request stands for Airflow's own timer."""
     airflow.parse_again("revisions")
-    wait_for(lambda: (task_id in airflow.task_ids("revisions")) == present, task_id, interval=1)
+    wait_for(lambda: task_id in airflow.task_ids("revisions"), task_id, interval=1)
 
 
 def test_a_push_during_a_run_changes_the_dag_and_not_that_run(shop, airflow):
@@ -26,7 +27,8 @@ def test_a_push_during_a_run_changes_the_dag_and_not_that_run(shop, airflow):
     run = airflow.trigger("revisions")
     wait_for(shop.gate.is_waited_at, run.report)
     # orders is renamed while it is being built.
-    shop.push({"models/orders.sql": None, "models/sales.sql": "select nonsense"})
+    shop.repo.push({"models/orders.sql": None, "models/sales.sql": "select nonsense"})
+    wait_for(lambda: shop.status["revision"] != first, "a poll to find the push")
     follow(airflow, "sales.run")
     shop.gate.open()
     run.expect_success()
