@@ -124,12 +124,15 @@ class Airflow:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def request(self, method: str, path: str, body: object = None) -> urllib3.BaseHTTPResponse:
+        headers = {"Authorization": f"Bearer {self._token}", "Accept": "application/json"}
+        return urllib3.request(
+            method, f"{self.url}/{path}", json=body, headers=headers, timeout=120
+        )
+
     def call(self, method: str, path: str, body: object = None) -> Any:
         """None for what is not found."""
-        headers = {"Authorization": f"Bearer {self._token}", "Accept": "application/json"}
-        answer = urllib3.request(
-            method, f"{self.url}/api/v2/{path}", json=body, headers=headers, timeout=120
-        )
+        answer = self.request(method, f"api/v2/{path}", body)
         if answer.status >= 400 and answer.status != 404:
             raise SetupError(f"{method} {path}: {answer.status} {answer.data.decode()}")
         return answer.json() if answer.data and answer.status < 400 else None
