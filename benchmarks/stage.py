@@ -1,0 +1,44 @@
+"""The cluster, Postgres, Git server and Airflow that a benchmark runs on."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from hack import cluster, postgres
+from hack.airflow import Airflow
+from hack.gitserver import Files, GitServer
+from hack.kube import Kube, start_embedded
+from kubedbt_core.publication import ProjectRef
+from tests.support.cluster import AIRFLOW_ACCOUNT, NAMESPACE, Project, install_shared
+
+
+class Stage:
+    """Closing `stack` takes away all that was made. `venv` and `settings` are Airflow's."""
+
+    def __init__(
+        self, stack: ExitStack, venv: Path, settings: Mapping[str, object] | None = None
+    ) -> None:
+        self.stack = stack
+        if not cluster.is_up():
+            stack.callback(cluster.stop)
+        self.kube = install_shared(Kube(), start_embedded())
+        self.home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kubedbt-bench-")))
+        self.warehouse = stack.enter_context(postgres.serve(cluster.HOST_IP))
+        self.git = stack.enter_context(GitServer(self.home / "git", cluster.HOST_IP))
+        kubeconfig = self.kube.kubeconfig_of(*AIRFLOW_ACCOUNT, self.home / "kubeconfig")
+        settings = {"dag_processor.min_file_process_interval": 86400, **(settings or {})}
+        database = self.warehouse.create_database()
+        self.airflow = Airflow(self.home, venv, database, kubeconfig, settings)
+        stack.callback(self.airflow.stop)
+
+    def project(self, name: str, files: Files) -> Project:
+        """Pushed, and not yet applied."""
+        repo = self.git.create(name)
+        repo.push(files)
+        made = Project(
+            self.kube, ProjectRef(NAMESPACE, name), repo, self.warehouse.create_database()
+        )
+        made.delete()
+        self.stack.callback(made.delete)
+        return made
