@@ -92,7 +92,8 @@ def _graph(arguments: argparse.Namespace) -> Graph:
         return to_graph(path.read_bytes())
     if path.is_dir():
         with tempfile.TemporaryDirectory() as store:
-            return local.parse("dbt", local.project_in(path, Path(store)))
+            project = local.project_in(path, Path(store))
+            return local.parse("dbt", {**project, "cached": os.access(path, os.W_OK)})
     if path.suffix == ".json" or arguments.project.count("/") != 1 or arguments.project[0] in "./":
         raise KubedbtError(f'"{path}" is no file or folder, and no DbtProject\'s namespace/name.')
     from kubedbt_core import commands

@@ -30,6 +30,7 @@ class Project(TypedDict, total=False):
     token_file: str
     work_dir: str  # empty and writable; the same path in every pod of the revision
     local_dir: str  # on a laptop: the project's folder, used in place of the revision's files
+    cached: bool  # with local_dir: keep dbt's parse cache in the project's target folder
     path: str  # the dbt project within the source
     files: dict[str, str]  # the SHA-256 of each of the revision's files in the store
     profiles_dir: str  # default: the project's own profiles.yml
