@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 from airflow.sdk import DAG, Asset, BaseOperator, TaskGroup, get_parsing_context
@@ -72,6 +72,12 @@ class DbtTaskGroup(TaskGroup):
         yield self._expansion.done
 
 
+class _Root(TaskGroup):
+    def add(self, task: Any) -> Any:
+        cast(DbtDag, self.dag)._give_way(task.node_id)
+        return super().add(task)
+
+
 class DbtDag(DAG):
     """A DAG of a dbt project's tasks. Other tasks may go before `start` and after `done`."""
 
@@ -80,12 +86,22 @@ class DbtDag(DAG):
         # A second run would replace tables that the first one is still reading.
         super().__init__(dag_id, **{"max_active_runs": 1, **arguments})
         self.fileloc = sys._getframe(1).f_code.co_filename
+        vars(self)["task_group"] = _Root.create_root(self)
         with self:
             self._expansion = Expansion(self, self.task_group, {"project": project, **own})
         self.start, self.done = self._expansion.start, self._expansion.done
 
     def __getitem__(self, name: str) -> Any:
         return NodeTasks(self._expansion, name)
+
+    def add_task(self, task: Any) -> None:
+        self._give_way(task.node_id)
+        super().add_task(task)
+
+    def _give_way(self, node_id: str) -> None:
+        """The project's ids share the DAG with the user's, and a push may bring any of them."""
+        if hasattr(self, "_expansion"):
+            self._expansion.give_way(node_id)
 
 
 def dbt_asset(

@@ -7,8 +7,10 @@ a run, so `done` waits for it and for the last nodes.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, product
 from typing import Any
 
 import msgspec
@@ -55,18 +57,24 @@ class Expansion:
         self._layout: Layout | None = None
         self._own: dict[str, BaseOperator] = {}  # by their ids in the plan
         self._edges: list[tuple[str, bool, Any]] = []
-        self._looping: set[tuple[str, bool]] = set()
+        self._links: dict[tuple[str, str], str] = {}  # the task ids that each dbt[name] joins
+        self._claimed: set[str] = set()  # the ids of the user's own tasks and groups
+        self.is_making = False
         self._no_plan = "The project has no graph."
         self._is_full = False
         self._factory = Factory(self._group, dag, parent, operator_args)
         place: dict[str, Any] = {"dag": dag, "task_group": parent}
         shared: dict[str, Any] = {
             "weight_rule": "absolute",
+            # Runs of a backfill begin together, and would race to create schemas and to run hooks.
+            "max_active_tis_per_dag": 1,
             **operator_args,
             **place,
             "group": self._group,
             "outlets": [],
         }
+        if self._tasks is not None:
+            self._tasks.expansions.append(self)
         with self._making():
             self.start = DbtStartOperator(task_id="start", **shared)
             self.start.is_setup = True
@@ -76,8 +84,6 @@ class Expansion:
             )
         self.end.set_downstream(self.done)
         XComArg.apply_upstream_relationship(self.start, settings.templates)
-        if self._tasks is not None:
-            self._tasks.expansions.append(self)
         if self._running != "":
             self.expand()
 
@@ -91,7 +97,7 @@ class Expansion:
     def expand(self) -> None:
         """Make the tasks anew: all of them, or on a worker the one that is about to run."""
         self._factory.clear()
-        self._own, self._layout = {}, None
+        self._own, self._links, self._layout = {}, {}, None
         self._is_full = self._tasks is None or self._tasks.needs_all
         running = self._running or ""
         if self._is_full:
@@ -104,16 +110,27 @@ class Expansion:
 
     def make_one(self, task_id: str, *, planned: bool) -> BaseOperator | None:
         name = task_id.removeprefix(self.prefix)
+        if self._clash(task_id):
+            return None
         layout = self._load()
         with self._making():
             if layout and name in layout.tasks:
                 self._own[name] = self._factory.planned(layout.tasks[name])
-            elif name.startswith("missing-"):
-                self._make_missing(name)
+            elif not planned and worker.is_problem(name):
+                self._problem(
+                    name, "The project has changed since this task was made. Start a new run."
+                )
             elif not planned:
                 self._own[name] = self._factory.pod(name)
                 vars(self._own[name])["is_presumed"] = True
         return self._own.get(name)
+
+    def give_way(self, node_id: str) -> None:
+        """A task or a group is about to be added. If it is the user's, it keeps its id."""
+        if not self.is_making:
+            self._claimed.add(node_id)
+            if self._factory.has(node_id):
+                self.expand()
 
     def keep_apart(self, name: str) -> None:
         """This node is about to get an edge to a task outside, so it leaves its pack."""
@@ -130,6 +147,8 @@ class Expansion:
 
     def connect(self, name: str, other: Any, *, upstream: bool) -> None:
         """`other` goes before the node if `upstream`, and otherwise after it."""
+        if not self._edges:  # Airflow calls it once the file has drawn its last edge.
+            vars(self._dag)["validate"] = partial(self._cut_cycles, self._dag.validate)
         self._edges.append((name, upstream, other))
         if self._is_full:
             with self._making():
@@ -142,7 +161,7 @@ class Expansion:
         try:
             return [self._own[each] for each in self._ends(name, first=first)]
         except KubedbtError as error:
-            return [self._problem(name, f'dbt["{name}"]: {error}')]
+            return [self._problem(f"missing-{safe(name)}", f'dbt["{name}"]: {error}')]
 
     def _load(self) -> Layout | None:
         source = self._group.settings.source
@@ -163,14 +182,27 @@ class Expansion:
     def _make_all(self) -> None:
         layout = self._load()
         for task in layout.tasks.values() if layout else ():
+            if taken := self._clash(self.prefix + task.id):
+                message = (
+                    f'The DAG has a task or group "{taken}", and {task.subject or task.id} needs '
+                    "that id. Rename one of them, or use a DbtTaskGroup, which keeps its ids apart."
+                )
+                _link(self._problem(f"clash-{safe(taken)}", message), self.start)
+                continue
             self._own[task.id] = operator = self._factory.planned(task)
-            for before in [self._own[each] for each in task.upstream] or [self.start]:
+            befores = [self._own[each] for each in task.upstream if each in self._own]
+            for before in befores or [self.start]:
                 _link(before, operator)
         for operator in self._own.values():
             if not operator.downstream_task_ids:
                 _link(operator, self.done)
             if _END_WAITS_FOR_ALL or self.done.task_id in operator.downstream_task_ids:
                 _link(operator, self.end)
+
+    def _clash(self, task_id: str) -> str | None:
+        """The id, of the task or of a group around it, that the user has taken."""
+        ids = accumulate(task_id.split("."), "{}.{}".format) if self._claimed else ()
+        return next((each for each in ids if each in self._claimed), None)
 
     def _unique_id(self, name: str) -> str:
         source = self._group.settings.source
@@ -181,8 +213,6 @@ class Expansion:
         ).decode()
 
     def _ends(self, name: str, *, first: bool) -> Sequence[str]:
-        if (name, first) in self._looping:
-            raise KubedbtError("Its edges would make a cycle with the project's own.")
         if self._layout is None:
             raise KubedbtError(self._no_plan)
         unique_id, plan, nodes = (
@@ -203,9 +233,10 @@ class Expansion:
                     return unique_id in nodes[reader].parents or any(map(reads, inlined))
 
                 found += [task.id for task in plan.tasks.values() if any(map(reads, task.nodes))]
-        if not found:
+        if not found or any(each not in self._own for each in found):
             raise KubedbtError(
-                f"{unique_id} has no task here. It is not selected, or is never built."
+                f"{unique_id} has no task here. It is not selected, is never built, "
+                "or its id is taken."
             )
         return found
 
@@ -213,41 +244,38 @@ class Expansion:
         ours = self.ends(name, first=upstream)
         theirs = list(other.leaves if upstream else other.roots)
         befores, afters = (theirs, ours) if upstream else (ours, theirs)
-        edges = _Upstream(self._dag)
-        if any(dags.leads_to(edges, b.task_id, a.task_id) for a in befores for b in afters):
-            self._looping.add((name, upstream))
-            ours = self.ends(name, first=upstream)
+        for before, after in product(befores, afters):
+            self._links[before.task_id, after.task_id] = name
         for task in ours:
             task.set_upstream(theirs) if upstream else task.set_downstream(theirs)
 
-    def _problem(self, name: str, message: str) -> BaseOperator:
-        task_id = f"missing-{safe(name)}"
+    def _cut_cycles(self, validate: Callable[[], None]) -> None:
+        """What cannot wait for its upstream task waits for a failing one instead."""
+        tasks, edges = self._dag.task_dict, _Upstream(self._dag)
+        for (before, after), name in reversed(self._links.items()):
+            if after in tasks and before in edges[after] and dags.leads_to(edges, after, before):
+                tasks[before].downstream_task_ids.remove(after)
+                tasks[after].upstream_task_ids.remove(before)
+                message = (
+                    f'dbt["{name}"]: {after} cannot wait for {before}, which comes after it. '
+                    "That would make a cycle: remove the edge, or change the project's refs."
+                )
+                self._problem(f"cycle-{safe(name)}", message).set_downstream(tasks[after])
+        validate()
+
+    def _problem(self, task_id: str, message: str) -> BaseOperator:
         if task_id not in self._own:
             with self._making():
                 self._own[task_id] = self._factory.problem(task_id, message)
         return self._own[task_id]
 
-    def _make_missing(self, task_id: str) -> None:
-        """On a worker, which needs the whole plan to say what is wrong."""
-        if self._edges:
-            self._is_full = True
-            self._make_all()
-            for edge in self._edges:
-                self._draw(*edge)
-            if task_id not in self._own:
-                message = "The project has changed since this task was made. Start a new run."
-                self._own[task_id] = self._factory.problem(task_id, message)
-
     @contextmanager
     def _making(self) -> Iterator[None]:
-        if self._tasks is None:
-            yield
-            return
-        before, self._tasks.is_making = self._tasks.is_making, True
+        before, self.is_making = self.is_making, True
         try:
             yield
         finally:
-            self._tasks.is_making = before
+            self.is_making = before
 
 
 class _Upstream(dict[str, set[str]]):

@@ -33,7 +33,7 @@ class Factory:
             "trigger_rule": "all_success",
         }
         self._groups: dict[str, TaskGroup] = {}
-        self._made: list[BaseOperator] = []
+        self._made: dict[str, BaseOperator] = {}
         self._blank: dict[str, Any] = {}
 
     def use(self, layout: Layout, *, has_links: bool) -> None:
@@ -55,8 +55,7 @@ class Factory:
             return self.problem(task.id, str(error))
         operator = node and translator.operator(node, task.kind, **self._place(task.id), **shown)
         if operator:
-            self._made.append(operator)
-            return operator
+            return self._keep(operator)
         operator = self.pod(task.id, own)
         extra = vars(operator)
         extra["outlets"] = [*operator.outlets, *shown["outlets"]]  # type: ignore[misc]
@@ -83,19 +82,22 @@ class Factory:
             place["task_group"].add(operator)
             self._dag.task_dict[operator.task_id] = operator
             self._dag.task_group.used_group_ids.add(operator.task_id)
-        self._made.append(operator)
-        return operator
+        return self._keep(operator)
 
     def problem(self, task_id: str, message: str) -> BaseOperator:
-        self._made.append(
+        return self._keep(
             DbtProblemOperator(problem=message, trigger_rule="all_success", **self._place(task_id))
         )
-        return self._made[-1]
+
+    def has(self, node_id: str) -> bool:
+        """Whether it has made a task or a group of this id."""
+        name = node_id.removeprefix(self._group.prefix)
+        return name in self._groups or node_id in self._made
 
     def clear(self) -> None:
         """Take back all that it made."""
         tasks, used = self._dag.task_dict, self._dag.task_group.used_group_ids
-        ids = {each.task_id for each in self._made}
+        ids = set(self._made)
         for task_id in ids:
             del tasks[task_id]
         for task in tasks.values() if ids else ():
@@ -106,7 +108,11 @@ class Factory:
         used -= ids
         for key in ids & self._parent.children.keys():
             del self._parent.children[key]
-        self._made, self._groups = [], {}
+        self._made, self._groups = {}, {}
+
+    def _keep(self, operator: BaseOperator) -> BaseOperator:
+        self._made[operator.task_id] = operator
+        return operator
 
     def _place(self, task_id: str) -> dict[str, Any]:
         path, _, name = task_id.rpartition(".")
@@ -118,6 +124,8 @@ class Factory:
             self._groups[path] = TaskGroup(
                 name, dag=self._dag, parent_group=self._task_group(outer)
             )
+            # Or Airflow would refuse a user's group of this id before a DbtDag could give way.
+            self._parent.used_group_ids.discard(self._group.prefix + path)
         return self._groups[path] if path else self._parent
 
     def _assets(self, task_id: str) -> dict[str, Asset]:

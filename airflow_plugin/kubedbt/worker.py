@@ -16,6 +16,11 @@ def running_task(dag: DAG) -> str | None:
     return context.task_id if context.dag_id == dag.dag_id else ""
 
 
+def is_problem(task_id: str) -> bool:
+    """Whether it stands for a fault in how the DAG's file and the project fit together."""
+    return task_id.rpartition(".")[2].startswith(("missing-", "clash-", "cycle-"))
+
+
 class TaskDict(dict[str, Any]):
     """A DAG's tasks on a worker, which makes ours as they are asked for."""
 
@@ -23,7 +28,6 @@ class TaskDict(dict[str, Any]):
         super().__init__(tasks)
         self.running = running
         self.expansions: list[Expansion] = []
-        self.is_making = False
 
     @classmethod
     def of(cls, dag: DAG, running: str) -> "TaskDict":
@@ -33,14 +37,15 @@ class TaskDict(dict[str, Any]):
 
     @property
     def needs_all(self) -> bool:
-        """A task of the user's own may look at the whole DAG, as a branch does."""
-        return super().__contains__(self.running) and not any(
-            each.owns(self.running) for each in self.expansions
+        """A user's task may look at the whole DAG, as a branch does. A fault shows only in it."""
+        return is_problem(self.running) or (
+            super().__contains__(self.running)
+            and not any(each.owns(self.running) for each in self.expansions)
         )
 
     def __setitem__(self, task_id: str, task: Any) -> None:
         super().__setitem__(task_id, task)
-        if task_id == self.running and not self.is_making:
+        if task_id == self.running and not any(each.is_making for each in self.expansions):
             for expansion in self.expansions:
                 expansion.expand()
 

@@ -6,7 +6,7 @@ import pytest
 
 from hack import envs
 from hack.gitserver import read_files, write_files
-from hack.system import ROOT
+from hack.system import ROOT, SetupError
 from tests.support.laptop import Laptop
 
 MORE = {
@@ -47,6 +47,22 @@ with DAG("across"):
 with DAG("loop"):
     dbt = DbtTaskGroup(**P)
     dbt["orders"] >> Empty(task_id="between") >> dbt["sales"]
+
+with DAG("late"):
+    a, b = DbtTaskGroup("a", **P, select="+orders"), DbtTaskGroup("b", **P, select="+orders")
+    load, export = Empty(task_id="load"), Empty(task_id="export")
+    load >> a["sales"]
+    a["orders"] >> b["sales"]
+    b["orders"] >> export
+    export >> load
+
+from airflow.sdk import TaskGroup, task_group
+with DbtDag("clash", **P) as clash:
+    clash["orders"] >> Empty(task_id="after")
+    clash.done >> Empty(task_id="sales")
+    task_group(group_id="orders")(lambda: task(lambda: 1, task_id="run")())()
+    with TaskGroup("flat", prefix_group_id=False):
+        Empty(task_id="odd")
 """
 RUNS = """
 P = dict(project="analytics/shop")
@@ -139,8 +155,45 @@ def test_an_edge_between_groups_outlasts_a_repacking_and_an_output_makes_an_edge
     assert found["op"] == ["b.daily_revenue.run", "who"]
 
 
+def problems(dag):
+    return {key: task["problem"] for key, task in dag["tasks"].items() if task["problem"]}
+
+
 def test_edges_that_would_make_a_cycle_make_a_failing_task(shapes):
-    assert "would make a cycle" in shapes["loop"]["tasks"]["dbt.missing-sales"]["problem"]
+    assert "dbt.sales.run cannot wait for between" in problems(shapes["loop"])["dbt.cycle-sales"]
+    assert edges(shapes["loop"])["dbt.sales.run"] == ["dbt.cycle-sales", "dbt.start"]
+
+
+def test_a_cycle_that_a_later_edge_closes_fails_alike_on_a_worker(laptop, shapes):
+    ((task_id, problem),) = problems(shapes["late"]).items()
+    assert "would make a cycle" in problem
+    assert edges(shapes["late"])["load"] == ["export"]
+    worker = laptop.dags("shapes.py", running=("late", task_id))["late"]
+    assert problems(worker) == {task_id: problem}
+
+
+def test_a_cycle_of_the_users_own_edges_is_airflows_error(laptop):
+    own = """
+with DAG("own"):
+    a, b = (task(lambda: 1, task_id=name)() for name in "ab")
+    DbtTaskGroup(project="analytics/shop")["orders"] >> a >> b >> a
+"""
+    with pytest.raises(SetupError, match="Cycle detected"):
+        laptop.write({"dags/own/cycle.py": own}).dags("own/cycle.py")
+
+
+def test_a_node_named_like_the_users_task_or_group_fails_before_start(shapes):
+    found, tasks = edges(shapes["clash"]), shapes["clash"]["tasks"]
+    assert found["start"] == ["clash-odd", "clash-orders", "clash-sales"]
+    assert 'group "sales", and seed.shop.sales needs' in tasks["clash-sales"]["problem"]
+    assert (found["sales"], found["after"]) == (["done"], ["missing-orders"])
+    assert (found["orders.run"], found["order_lines.run"]) == ([], ["products.run"])
+
+
+@pytest.mark.parametrize("task_id", ["clash-orders", "orders.run"])
+def test_a_worker_sees_the_same_clash(laptop, shapes, task_id):
+    worker = laptop.dags("shapes.py", running=("clash", task_id))["clash"]
+    assert worker["tasks"] == shapes["clash"]["tasks"]
 
 
 def test_a_worker_makes_only_our_running_task_and_all_for_another(laptop, shapes):
