@@ -14,6 +14,9 @@ from kubedbt_runner.records import GOOD, Record
 _MAX_CODE = 100_000
 # The result of run-operation has no node, and neither has that of a hook in dbt 1.8.
 _NO_NODE = ""
+# SQLSTATEs that blame the statement: syntax, columns, grouping, types and functions. A missing
+# table or privilege is not among them, since either may arrive before the next try.
+_BAD_SQL = ("42601", "42701", "42702", "42703", "42803", "42804", "42846", "42725", "42883")
 
 
 class Report:
@@ -93,7 +96,7 @@ class Report:
         if result.status == "fail" or (hasattr(result, "age") and result.status == "error"):
             return False
         error = self._errors.get(result.node.unique_id if hasattr(result, "node") else _NO_NODE)
-        return error is None or invocation.is_worth_retrying(error)
+        return error is None or (invocation.is_worth_retrying(error) and not _is_bad_sql(error))
 
     def _cause(self, result: Any) -> str:
         if not hasattr(result, "node"):
@@ -182,6 +185,12 @@ def results_of(records: Iterable[Record], manifest: Any) -> list[Any]:
         names = RunResult.__dataclass_fields__.keys() & vars(stored).keys()
         results.append(RunResult(node=node, **{name: getattr(stored, name) for name in names}))
     return results
+
+
+def _is_bad_sql(error: BaseException) -> bool:
+    """By the code of the driver's error, which an adapter raises its own from."""
+    codes = (getattr(error.__cause__, name, None) for name in ("pgcode", "sqlstate"))
+    return any(code in _BAD_SQL for code in codes)
 
 
 def _relations(manifest: Any, node: Any) -> dict[str, list[str]]:

@@ -15,6 +15,7 @@ ALL = "all-nodes"
     [
         ("always_fails", False, "test.shop.always_fails (tests/always_fails.sql): Got 1 result"),
         ("bad_jinja", False, "model.shop.bad_jinja (models/faults/bad_jinja.sql): No such region."),
+        ("bad_sql", False, 'model.shop.bad_sql (models/faults/bad_sql.sql): column "nmae" does'),
         ("loses_connection", True, "model.shop.loses_connection (models/faults/loses_connection"),
     ],
 )
@@ -52,6 +53,7 @@ def test_a_retried_pack_runs_only_what_failed_or_was_skipped(run, postgres):
     built = run(select="grows needs_table+", pack="all")
     first = built.task(ALL)
     assert first.statuses == {"grows": "success", "needs_table": "error", "follows": "skipped"}
+    assert first.outcome["retry"], "a missing table may be only late"
     postgres.query("create table late as select 7 as id")
     second = built.task(ALL, resume=True).expect_ok()
     assert second.statuses == dict.fromkeys(first.statuses, "success")
