@@ -63,6 +63,21 @@ SCHEMA = {
         {"name": "board", "type": "ml", "owner": {"name": "x"}, "depends_on": ["ref('a')"]}
     ],
 }
+SEMANTIC = """
+models:
+  - name: days
+    time_spine: {standard_granularity_column: day}
+    columns: [{name: day, granularity: day}]
+semantic_models:
+  - name: dated
+    model: ref('days')
+    defaults: {agg_time_dimension: dated_on}
+    entities: [{name: id, type: primary}]
+    dimensions: [{name: dated_on, type: time, type_params: {time_granularity: day}}]
+    measures: [{name: days_seen, agg: count, expr: id}]
+metrics: [{name: seen, label: Seen, type: simple, type_params: {measure: days_seen}}]
+saved_queries: [{name: all_seen, query_params: {metrics: [seen]}}]
+"""
 FILES = {
     "profiles.yml": yaml.safe_dump(PROFILE),
     "dbt_project.yml": "{name: shop, profile: shop,"
@@ -72,6 +87,8 @@ FILES = {
     "dbt_packages/pkg/models/marts/orders.sql": sql(alias="their_orders"),
     "selectors.yml": "selectors: [{name: nightly, definition: 'tag:b'}]",
     "models/schema.yml": yaml.safe_dump(SCHEMA),
+    "models/days.sql": sql(),
+    "models/semantic.yml": SEMANTIC,
     "models/core/a.sql": sql(pre_hook="select 'hook text'") + " -- model text",
     "models/core/b.sql": sql("a", tags=["b", "finance"]),
     "models/core/c.sql": sql("a", tags=["c"], materialized="table"),

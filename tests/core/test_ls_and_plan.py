@@ -24,6 +24,7 @@ def kubedbt(folder, dbt):
 
 def test_ls_of_a_folder_prints_what_dbt_ls_does(kubedbt, folder, dbt):
     words = ["-s", "tag:fin*", "pkg.marts.*", "x people", "c,tag:c", "1+b+1", "@inlined", "odd+"]
+    words += ["+metric:seen", "semantic_model:dat*", "saved_query:all_seen"]
     words += ["--exclude", "end", "--indirect-selection", "buildable"]
     form = ["-q", "--no-write-json", "--output", "json", "--output-keys", "unique_id"]
     theirs = subprocess.check_output([dbt, "ls", *words, *form], cwd=folder, text=True)

@@ -64,7 +64,10 @@ def test_an_exclusion_takes_its_parents_with_it(edges):
     assert edges(select="+tag:b", exclude="+tag:c") == {"b.run": []}
 
 
-def test_only_what_dbt_build_executes_has_a_task(tasks):
+def test_only_what_dbt_build_executes_has_a_task(graph, tasks):
+    kinds = {node.resource_type for node in graph.nodes.values()}
+    assert kinds >= {"analysis", "exposure", "metric", "saved_query", "semantic_model"}
+    assert list(tasks(select="+saved_query:all_seen")) == ["days.run"]
     nodes = [node for task in tasks().values() for node in task.nodes]
     assert len(nodes) == len(set(nodes))
     assert {each.partition(".")[0] for each in nodes} == {
