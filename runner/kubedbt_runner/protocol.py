@@ -131,10 +131,37 @@ class Event(TypedDict, total=False):
 
 def to_arguments(request: Request) -> list[str]:
     """The request as a container's arguments, in an alphabet that nothing expands."""
-    text = base64.b64encode(zlib.compress(json.dumps(request).encode())).decode()
+    text = _encoded(request)
+    if len(text) > _ARGUMENT_SIZE and "nodes" in request:
+        text = _encoded(_shortened(request))
     return [text[at : at + _ARGUMENT_SIZE] for at in range(0, len(text), _ARGUMENT_SIZE)]
 
 
 def from_arguments(arguments: list[str]) -> Request:
-    request: Request = json.loads(zlib.decompress(base64.b64decode("".join(arguments))))
+    short = json.loads(zlib.decompress(base64.b64decode("".join(arguments))))
+    if short.get("nodes", ()) is None:
+        short["nodes"] = short["plan"][short["task"]]
+    if isinstance(short.get("order"), list):
+        nodes = short["nodes"]
+        short["order"] = {
+            node: [nodes[at] for at in places]
+            for node, places in zip(nodes, short["order"])
+            if places
+        }
+    request: Request = short
     return request
+
+
+def _shortened(request: Request) -> dict[str, Any]:
+    """Kubernetes stores no pod of over 1.5 MiB, so a large pack's ids are each written once."""
+    nodes, order = request["nodes"], request.get("order", {})
+    place = {node: at for at, node in enumerate(nodes)}
+    return {
+        **request,
+        "nodes": None if nodes == request.get("plan", {}).get(request["task"]) else nodes,
+        "order": [[place[each] for each in order.get(node, ())] for node in nodes],
+    }
+
+
+def _encoded(value: object) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
