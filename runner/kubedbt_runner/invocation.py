@@ -7,7 +7,8 @@ import multiprocessing
 from datetime import datetime, timezone
 from typing import Any
 
-from kubedbt_runner.protocol import Failure, Run
+from kubedbt_runner import deferred, shortcuts
+from kubedbt_runner.protocol import TESTED, Failure, Run
 from kubedbt_runner.workspace import Workspace, dbt_version
 
 
@@ -20,8 +21,13 @@ def load_dbt() -> None:
 
     # dbt takes only locks from it, and those of "spawn" start a second Python to watch over them.
     dbt.mp_context._MP_CONTEXT = multiprocessing.get_context("fork")
+    if release() in TESTED:
+        deferred.defer_serializers()
+        with deferred.deferred_dataclass_methods():
+            import dbt.cli.main
+            import dbt.task.build
+        shortcuts.name_callers_quickly()
     import dbt.cli.main
-    import dbt.task.build
 
 
 def release() -> tuple[int, ...]:

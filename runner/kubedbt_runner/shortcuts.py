@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +20,21 @@ def skip_validation() -> Callable[[], None]:
     validate = vars(dbtClassMixin)["validate"]
     dbtClassMixin.validate = classmethod(lambda *_: None)
     return lambda: setattr(dbtClassMixin, "validate", validate)
+
+
+def name_callers_quickly() -> None:
+    """To name the module that declares a flag, dbt looks up the source of every frame."""
+    try:
+        from dbt_common import behavior_flags
+    except ImportError:  # It came during dbt 1.8.
+        return
+
+    def caller() -> str:
+        frames = traceback.walk_stack(sys._getframe(1))
+        names = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+        return next(name for name in names if name != behavior_flags.__name__)
+
+    behavior_flags.BehaviorFlagRendered._default_source = staticmethod(caller)
 
 
 def list_own_relations(adapter: Any, node: Any) -> None:

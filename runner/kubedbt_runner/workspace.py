@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
@@ -107,6 +108,7 @@ def _rendered(template: str) -> str:
     return environment.from_string(template).render(env_var=os.environ.get)
 
 
+@functools.cache
 def dbt_version() -> str:
     try:
         return metadata.version("dbt-core")

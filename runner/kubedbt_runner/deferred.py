@@ -1,0 +1,79 @@
+"""Half of dbt's import generates methods for a thousand classes, and a task calls few of them.
+
+Here the same generators run, with the same arguments, when a method is first used.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from typing import Any
+
+# Its releases whose internals this file is tested against. Any other is left as it is.
+_MASHUMARO = ("3.14", "3.17")
+
+
+def defer_serializers() -> None:
+    """mashumaro's `to_dict`, `from_dict` and the like."""
+    if metadata.version("mashumaro") not in _MASHUMARO:
+        return
+    from mashumaro.core.meta.code.builder import CodeBuilder
+    from mashumaro.mixins import dict as mixin
+
+    def deferring(generate: Any, name_of: Any) -> Callable[..., None]:
+        def defer(cls: type, **options: Any) -> None:
+            naming = {
+                k: v for k, v in options.items() if k in ("format_name", "encoder", "decoder")
+            }
+            name = name_of(**naming)
+            for each in (name, name.public):
+                setattr(cls, each, _Serializer(cls, each, lambda: generate(cls, **options)))
+
+        return defer
+
+    mixin.compile_mixin_packer = deferring(
+        mixin.compile_mixin_packer, CodeBuilder.get_pack_method_name
+    )
+    mixin.compile_mixin_unpacker = deferring(
+        mixin.compile_mixin_unpacker, CodeBuilder.get_unpack_method_name
+    )
+
+
+class _Serializer:
+    def __init__(self, cls: type, name: str, generate: Callable[[], None]) -> None:
+        self._cls, self._name, self._generate = cls, name, generate
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        self._generate()  # which puts the real method in this one's place
+        return vars(self._cls)[self._name].__get__(instance, owner)
+
+
+@contextmanager
+def deferred_dataclass_methods() -> Iterator[None]:
+    """`__init__`, `__eq__` and `__repr__`, of the classes that are made meanwhile."""
+    create = getattr(dataclasses, "_create_fn", None)  # Python 3.13 makes them all in one step.
+    if create is None:
+        yield
+        return
+
+    def defer(name: str, *source: Any, **scope: Any) -> Callable[..., Any]:
+        real = functools.cache(lambda: create(name, *source, **scope))
+
+        def method(self: object, /, *arguments: Any, **keywords: Any) -> Any:
+            for cls in type(self).__mro__:
+                if vars(cls).get(name) is method:
+                    real().__qualname__ = method.__qualname__
+                    setattr(cls, name, real())
+            return real()(self, *arguments, **keywords)
+
+        method.__name__ = name
+        return method
+
+    vars(dataclasses)["_create_fn"] = defer
+    try:
+        yield
+    finally:
+        vars(dataclasses)["_create_fn"] = create
