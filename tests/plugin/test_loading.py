@@ -3,11 +3,15 @@
 import json
 import sys
 
+import pytest
+
+from hack.airflow import environment
 from hack.system import run
 
 LOAD = """
 import json, sys
 from importlib.metadata import entry_points
+import airflow.listeners
 from airflow.providers.common.compat.sdk import AirflowPlugin
 
 before = set(sys.modules)
@@ -15,11 +19,23 @@ before = set(sys.modules)
 assert issubclass(entry.load(), AirflowPlugin)
 print(json.dumps(sorted(set(sys.modules) - before)))
 """
+SCHEDULER = "from airflow.jobs.job import Job; Job()"
+TASK = """
+from airflow.sdk.execution_time.task_runner import TaskRunnerMarker, get_listener_manager
+get_listener_manager().hook.on_starting(component=TaskRunnerMarker())
+"""
 
 
-def test_loading_the_plugin_imports_nothing_else():
-    assert json.loads(run(sys.executable, "-c", LOAD).splitlines()[-1]) == [
-        "gc",
-        "kubedbt",
-        "kubedbt.ui",
-    ]
+@pytest.fixture
+def last_line(tmp_path):
+    env = environment(tmp_path, tmp_path, {})
+    return lambda code: run(sys.executable, "-c", code, env=env).splitlines()[-1]
+
+
+def test_loading_the_plugin_imports_nothing_else(last_line):
+    assert json.loads(last_line(LOAD)) == ["gc", "kubedbt", "kubedbt.preload", "kubedbt.ui"]
+
+
+@pytest.mark.parametrize(("starting", "loaded"), [(SCHEDULER, "True"), (TASK, "False")])
+def test_only_a_long_lived_process_imports_the_operator_ahead(last_line, starting, loaded):
+    assert last_line(f"{starting}\nimport sys; print('kubedbt.dag' in sys.modules)") == loaded

@@ -1,11 +1,13 @@
 """The dbt page in Airflow's UI.
 
-Every Airflow process loads this module, a worker for each task, so it imports nothing of its own.
+Every Airflow process loads this module, a worker for each task, so it imports nothing heavy.
 """
 
 from typing import Any
 
 from airflow.providers.common.compat.sdk import AirflowPlugin
+
+from kubedbt import preload
 
 
 class _Pages:
@@ -19,6 +21,7 @@ class _Pages:
 
 class KubedbtPlugin(AirflowPlugin):
     name = "kubedbt"
+    listeners = [preload]  # noqa: RUF012
     fastapi_apps = [{"app": _Pages(), "url_prefix": "/kubedbt", "name": "kubedbt"}]  # noqa: RUF012
     # The address is relative to the UI's own, which may be under a path.
     external_views = [  # noqa: RUF012

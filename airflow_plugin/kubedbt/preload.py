@@ -1,0 +1,15 @@
+"""Imports the pod operator once in Airflow's long-lived processes, and not in each of their forks.
+
+The DAG processor forks for every parse, and a scheduler with the LocalExecutor for every task.
+"""
+
+from airflow.listeners import hookimpl
+
+import kubedbt
+
+
+@hookimpl
+def on_starting(component: object) -> None:
+    # A task's own process calls this too, and its DAG may have no use for kubedbt.
+    if type(component).__name__ == "Job":
+        _ = kubedbt.DbtDag
