@@ -93,7 +93,7 @@ class Process:
     def outcome(self) -> Outcome:
         return {"ok": False, "message": "dbt's process ended with no result.", "retry": True}
 
-    def close(self) -> None:
+    def close(self, *, is_done: bool = False) -> None:
         with suppress(ValueError):  # From a signal's handler, while a line is awaited.
             self._lines.close()
 

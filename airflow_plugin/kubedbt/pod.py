@@ -109,10 +109,14 @@ class Pod:
         cause = status.get("message") or end.get("message") or end.get("reason") or "no cause given"
         raise self._lost(f"ended with code {end.get('exitCode')} before dbt did: {cause.strip()}")
 
-    def close(self) -> None:
+    def close(self, *, is_done: bool = False) -> None:
         """Delete the pod, which cancels its queries if it still runs, and its Secret with it."""
         if self._pod:
-            options = {"preconditions": {"uid": self._pod["metadata"]["uid"]}}
+            options: Json = {"preconditions": {"uid": self._pod["metadata"]["uid"]}}
+            spec = self._pod["spec"]
+            if is_done and len(spec["containers"]) == 1 and "initContainers" not in spec:
+                # Nothing is left to stop, so the kubelet need not report each step of stopping it.
+                options["gracePeriodSeconds"] = 0
             self._finish("DELETE", options)
 
     def keep(self) -> None:
@@ -154,7 +158,7 @@ class Pod:
             elif not announced:
                 announced = True
                 log.info("Waiting for pod %s of an earlier try or another run.", self.name)
-            self._next_change(other, 10)
+            next(self._changes(other, 10))
 
     def _is_ours(self, pod: Json) -> bool:
         work = pod["metadata"].get("annotations", {}).get(WORK)
@@ -183,6 +187,15 @@ class Pod:
     def _wait_for_start(self) -> None:
         deadline = time.monotonic() + self._startup_seconds
         told = ""
+        changes: Iterator[Json | None] = iter(())
+
+        def next_change() -> Json | None:
+            nonlocal changes
+            for pod in changes:
+                return pod
+            changes = self._changes(self._seen, min(left, 30))
+            return next(changes)
+
         while not _has_started(self._seen):
             waiting = _state(self._seen).get("waiting", {})
             if waiting.get("reason") in _PATIENCE:
@@ -194,10 +207,10 @@ class Pod:
             left = deadline - time.monotonic()
             if left <= 0:
                 raise self._lost(f"did not start: {cause or self._last_warning()}")
-            self._update(_patiently(lambda: self._next_change(self._seen, min(left, 30))))  # noqa: B023
+            self._update(_patiently(next_change))
 
-    def _next_change(self, pod: Json, seconds: float) -> Json | None:
-        """The pod when it next changes, or after `seconds`; None once it is gone."""
+    def _changes(self, pod: Json, seconds: float) -> Iterator[Json | None]:
+        """The pod at each change, and last as it is after `seconds`; None once it is gone."""
         watch = self._api.lines(
             path_of("pods", self.namespace),
             silence=seconds + 10,
@@ -207,11 +220,11 @@ class Pod:
             timeoutSeconds=int(seconds) + 1,
         )
         with closing(watch):
-            event: Json = msgspec.json.decode(next(watch, b"{}"))
-        if event.get("type") == "MODIFIED":
-            changed: Json = event["object"]
-            return changed
-        return self._api.find(self._path)
+            for event in map(msgspec.json.decode, watch):
+                if event["type"] != "MODIFIED":
+                    break
+                yield event["object"]
+        yield self._api.find(self._path)
 
     def _update(self, pod: Json | None) -> None:
         if pod is None or pod["metadata"]["uid"] != self._seen["metadata"]["uid"]:

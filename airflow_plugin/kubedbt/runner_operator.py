@@ -188,7 +188,7 @@ class RunnerOperator(KubernetesPodOperator):
                 action == "keep_pod" or (action == "delete_succeeded_pod" and not outcome["ok"])
             )
             if not leave:
-                running.keep() if is_kept else running.close()
+                running.keep() if is_kept else running.close(is_done=bool(outcome))
         self._report(context, work, results, listed, outcome)
 
     def _prepare(self, context: Context, work: Work) -> tuple[Pod | Process, Private]:

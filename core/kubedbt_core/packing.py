@@ -1,4 +1,4 @@
-"""Which steps share a pod. See docs/dbt-build.md for the rules as users meet them."""
+"""Which steps share a pod. See docs/dags.md for the rules as users meet them."""
 
 from collections import defaultdict
 from collections.abc import Mapping
