@@ -142,7 +142,6 @@ def end(space: Workspace) -> None:
 def command(space: Workspace) -> None:
     """A plain dbt command, with dbt's own selection and hooks."""
     _while_dbt_loads(space.download)
-    invocation.collect_garbage()
     report = Report(lineage=space.request.get("lineage", False))
     words = space.request["args"]
     threads = (
@@ -198,7 +197,7 @@ def _build(
         output.emit({"result": kept_result(each)})
     if not left and not part.hooks:
         return
-    if len(left) > 1 or manifest is None or "event_time_start" in space.request:
+    if len(left) > 1 or "event_time_start" in space.request:
         invocation.collect_garbage()
     # With nothing left, it was a hook that failed, and dbt runs hooks only around some node.
     part.nodes, part.executes = left or part.nodes, bool(left)

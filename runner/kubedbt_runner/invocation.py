@@ -7,7 +7,7 @@ import multiprocessing
 from datetime import datetime, timezone
 from typing import Any
 
-from kubedbt_runner import deferred, shortcuts
+from kubedbt_runner import deferred, parsing, shortcuts
 from kubedbt_runner.protocol import TESTED, Failure, Run
 from kubedbt_runner.workspace import Workspace, dbt_version
 
@@ -46,11 +46,17 @@ def invoke(space: Workspace, words: list[str], manifest: Any = None, last: Any =
     from dbt.cli.main import dbtRunner
     from dbt.parser.manifest import ManifestLoader
 
-    # No later parse reads it, and it holds the values of environment variables.
-    ManifestLoader.write_manifest_for_partial_parse = lambda _: None
+    if manifest is None:
+        collect_garbage()
+        if release() in TESTED:
+            parsing.remember_repeats()
+    target = []
+    if not space.project.get("cached") and words[0] not in ("deps", "debug"):
+        # No later parse reads it, and it holds the values of environment variables.
+        ManifestLoader.write_manifest_for_partial_parse = lambda _: None
+        target = ["--target-path", str(space.target_dir), "--no-partial-parse"]
     if "run" in space.request:
         _pin(space.request["run"])
-    target = [] if words[0] in ("deps", "debug") else ["--target-path", str(space.target_dir)]
     answer = dbtRunner(manifest=manifest).invoke([*words, *space.arguments(), *target, *last])
     error = answer.exception
     if isinstance(error, (Failure, KeyboardInterrupt)):

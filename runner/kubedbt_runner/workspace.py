@@ -71,7 +71,7 @@ class Workspace:
         os.chdir(self.project_dir)
         words = ["--project-dir", str(self.project_dir), *self._profile_arguments()]
         words += ["--log-path", str(self.folder / "logs"), "--log-level-file", "none"]
-        words += ["--no-use-colors", "--no-partial-parse"]
+        words += ["--no-use-colors"]
         if self.vars:
             words += ["--vars", json.dumps(self.vars, ensure_ascii=False)]
         return words + ([f"--target={self.target}"] if self.target else [])

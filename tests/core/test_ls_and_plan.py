@@ -72,3 +72,16 @@ def test_a_file_that_is_no_manifest_is_refused(kubedbt, folder):
     done = kubedbt("ls", project=folder / "dbt_project.yml")
     assert done.returncode == 1
     assert done.stderr.startswith("This is not the manifest.json")
+
+
+def test_a_folder_shares_the_parse_cache_of_dbt_and_sees_an_edit(kubedbt, dbt, tmp_path):
+    output = "{type: duckdb, path: ':memory:'}"
+    (tmp_path / "profiles.yml").write_text(f"p: {{target: t, outputs: {{t: {output}}}}}")
+    (tmp_path / "dbt_project.yml").write_text("name: p\nprofile: p\n")
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/a.sql").write_text("{{ config(tags=[invocation_id]) }} select 1")
+    subprocess.run([dbt, "parse", "-q"], cwd=tmp_path, check=True)
+    manifest = json.loads((tmp_path / "target/manifest.json").read_bytes())
+    (tmp_path / "models/b.sql").write_text("select * from {{ ref('a') }}")
+    done = kubedbt("ls", "-s", f"tag:{manifest['metadata']['invocation_id']}+", project=tmp_path)
+    assert done.stdout.split() == ["model.p.a", "model.p.b"]
