@@ -169,14 +169,15 @@ def _unparsed_files(space: Workspace, config: Any, manifest: Any) -> Iterator[Pa
     if config.credentials.type == "duckdb":  # Its SQL can read any file.
         yield from archives.files_in(space.source_dir)
     packages = (space.project_dir / config.packages_install_path).resolve()
-    parsed = {
-        (space.project_dir / file.path.original_file_path)
-        for file in manifest.files.values()
-        if file.project_name == config.project_name
-    }
-    own = archives.files_in(space.project_dir)
-    kept = (path for path in own if path not in parsed or path.is_symlink())  # a seed can be one
-    yield from (path for path in kept if packages not in path.parents)
+    # A local package's root is a link, which may lead to a folder of the project.
+    root = functools.cache(lambda folder: (space.project_dir / folder).resolve())
+    paths = (file.path for file in manifest.files.values())
+    parsed = {root(path.project_root) / path.original_file_path for path in paths}
+    for path in archives.files_in(space.project_dir):
+        is_parsed = root(".") / path.relative_to(space.project_dir) in parsed
+        # A seed can be a link.
+        if (not is_parsed or path.is_symlink()) and packages not in path.parents:
+            yield path
     for package in packages.glob("*"):
         yield from [package] if package.is_symlink() else ()
         yield from package.resolve().glob("*.y*ml")

@@ -2,6 +2,7 @@
 
 import gzip
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -47,6 +48,22 @@ def test_a_project_reaches_the_rest_of_its_source(project, postgres):
     }
     assert not [name for name, pod in built.pods.items() if "parses the whole" in pod.log]
     assert not (project.folder / "work/elsewhere").exists()
+
+
+def test_a_task_gets_no_files_of_a_package_in_the_project_but_its_own_seeds(project, postgres):
+    files = {
+        "packages.yml": "packages: [local: lib]",
+        "lib/dbt_project.yml": "name: lib",
+        "lib/models/theirs.sql": "select * from {{ ref('codes') }}",
+        "lib/seeds/codes.csv": "id\n2\n",
+    }
+    run = project.upload(SHOP | files, postgres.output()).parse().run(select="+theirs")
+    run.start().expect_ok()
+    run.tasks().expect_ok()
+    assert postgres.tables() == {"codes": [(2,)], "theirs": [(2,)]}
+    assert [path.name for path in (project.folder / "work/source/lib").rglob("*")] == [
+        "dbt_project.yml"
+    ]
 
 
 def test_a_private_package_is_fetched_once_while_its_lock_is_unchanged(
@@ -106,3 +123,26 @@ def test_a_broken_ref_fails_the_parse_with_its_file(project, postgres):
     assert "models/b.sql" in pod.message.splitlines()[0]
     assert not pod.outcome["retry"]
     assert not (project.revision / layout.MANIFEST).exists()
+
+
+def test_sixteen_models_that_start_together_do_not_race_to_create_their_schema(project, postgres):
+    postgres.query(
+        "create sequence arrived; create sequence creates;"
+        " create function counted() returns event_trigger language plpgsql"
+        " as $$ begin perform nextval('public.creates'); end $$;"
+        " create event trigger counted on ddl_command_start when tag in ('CREATE SCHEMA')"
+        " execute function counted()"
+    )
+    meet = (
+        "do $$ begin perform nextval('arrived'); while (select last_value from arrived) < 16 loop"
+        " perform pg_sleep(0.1); end loop; end $$"
+    )
+    model = f'{{{{ config(pre_hook=["set statement_timeout = 300000", "{meet}"]) }}}} select 1'
+    models = {f"models/{name}.sql": model for name in "abcdefghijklmnop"}
+    built = project.upload(SHOP | models, postgres.output()).parse().run()
+    built.start()
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(built.task, built.plan.tasks))
+    built.expect_ok()
+    assert len(postgres.tables()) == 16
+    assert postgres.query("select last_value, is_called from creates") == [(1, True)]
