@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any, TypeVar
 
 from kubedbt_runner import archives, invocation, jinja_graph, layout, output, records, shape, slices
@@ -151,10 +152,9 @@ def command(space: Workspace) -> None:
     )
     last = [*build_arguments(space), *threads, *space.private.get("args", ())]
     if words[0] == "clone":
-        state = space.folder / "state"
-        state.mkdir()
-        (state / "manifest.json").write_bytes(gzip.decompress(space.revision_file(layout.MANIFEST)))
-        last = ["--state", str(state), *last]
+        last = ["--state", str(_with_published_manifest(space, space.folder / "state")), *last]
+    if words[0] == "docs" and "--no-compile" in last:  # dbt then expects one from an earlier call
+        _with_published_manifest(space, space.target_dir)
     answer = invocation.invoke(space, words, last=last)
     for path in space.target_dir.glob("*.json"):
         if path.stem in ("manifest", "run_results", "sources", "catalog"):
@@ -171,6 +171,12 @@ def command(space: Workspace) -> None:
         space.store.put(layout.DOCS, archives.compress(_docs_page(space).encode()))
     elif not results:
         raise Failure(f"dbt {' '.join(words)} found nothing to do. Check the selection.")
+
+
+def _with_published_manifest(space: Workspace, folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    (folder / "manifest.json").write_bytes(gzip.decompress(space.revision_file(layout.MANIFEST)))
+    return folder
 
 
 def _docs_page(space: Workspace) -> str:

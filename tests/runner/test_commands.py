@@ -85,8 +85,9 @@ def test_an_operation_gets_its_arguments_as_text_and_fails_with_the_cause(comman
     assert 'relation "kept" already exists' in again.message.splitlines()[0]
 
 
-def test_docs_go_into_the_store(command, seeded, lab):
-    pod = command("docs generate --static", "--select=people").expect_ok()
+@pytest.mark.parametrize("option", ["--select=people", "--no-compile"])
+def test_docs_go_into_the_store(command, seeded, lab, option):
+    pod = command("docs generate --static", option).expect_ok()
     assert "seed.shop.people" in pod.artifact("catalog.json")["nodes"]
     page = gzip.decompress((lab.store / layout.DOCS).read_bytes()).decode()
     assert "\\u003cscript>alert(1)" in page
