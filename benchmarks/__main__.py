@@ -7,18 +7,14 @@ Name parts as arguments to run only those: parse, tasks, runs.
 import json
 import os
 import sys
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
 from benchmarks import chart, contenders, measures
-from hack import cluster, envs, postgres
-from hack.airflow import Airflow
-from hack.gitserver import GitServer
-from hack.kube import Kube, start_embedded
+from benchmarks.stage import Stage
+from hack import envs
 from hack.system import SetupError
-from tests.support.cluster import AIRFLOW_ACCOUNT, install_shared
 
 OUT = Path(__file__).with_name("out")
 QUICK = bool(os.environ.get("QUICK"))
@@ -44,29 +40,13 @@ class Bench:
     def __init__(self, stack: ExitStack) -> None:
         self.samples: dict[str, list[float]] = {}
         self._subjects: dict[int, contenders.Subject] = {}
-        self._stack = stack
-        if not cluster.is_up():
-            stack.callback(cluster.stop)
-        self._kube = install_shared(Kube(), start_embedded())
-        self._home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kubedbt-bench-")))
-        self._warehouse = stack.enter_context(postgres.serve(cluster.HOST_IP))
-        self._git = stack.enter_context(GitServer(self._home / "git", cluster.HOST_IP))
-        kubeconfig = self._kube.kubeconfig_of(*AIRFLOW_ACCOUNT, self._home / "kubeconfig")
-        settings = {
-            "dag_processor.min_file_process_interval": 86400,
-            "core.dagbag_import_timeout": 120,
-        }
-        self._airflow = Airflow(
-            self._home, envs.bench(), self._warehouse.create_database(), kubeconfig, settings
-        )
-        stack.callback(self._airflow.stop)
+        # So that no peer fails for the time that its DAG takes to import.
+        self._stage = Stage(stack, envs.bench(), {"core.dagbag_import_timeout": 120})
+        self._airflow = self._stage.airflow
 
     def subject(self, models: int, *, baked: bool = False) -> contenders.Subject:
         if models not in self._subjects:
-            made = contenders.apply(models, self._kube, self._git, self._warehouse, self._home)
-            self._stack.callback(made.ours.delete)
-            contenders.fetch_manifest(made)
-            self._subjects[models] = made
+            self._subjects[models] = contenders.publish(self._stage, models)
         if baked and not self._subjects[models].image:
             contenders.bake(self._subjects[models])
         return self._subjects[models]

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import project
+from benchmarks.stage import Stage
 from hack import images
-from hack.gitserver import GitServer, write_files
-from hack.kube import Kube
-from hack.postgres import Database
-from kubedbt_core.publication import ProjectRef, read_revision
+from kubedbt_core.publication import read_revision
 from kubedbt_core.store_client import StoreClient
 from kubedbt_runner import layout
-from tests.support.cluster import NAMESPACE, Project
+from tests.support.cluster import Project
 
 _POD = """
 from kubernetes.client import models as k8s
@@ -69,23 +67,16 @@ class Subject:
         return dag_id, _OURS.format(dag_id=dag_id, project=str(ref), pack=pack)
 
 
-def apply(models: int, kube: Kube, git: GitServer, warehouse: Database, home: Path) -> Subject:
-    repo = git.create(f"bench-{models}")
-    repo.push(project.files(models))
-    ours = Project(
-        kube, ProjectRef(NAMESPACE, f"bench-{models}"), repo, warehouse.create_database()
-    )
-    ours.delete()
-    return Subject(models, ours.apply(), home / f"manifest-{models}.json")
-
-
-def fetch_manifest(subject: Subject) -> None:
-    ours = subject.ours.wait_ready()
+def publish(stage: Stage, models: int) -> Subject:
+    """The peers load the manifest that the controller's parse made."""
+    ours = stage.project(f"bench-{models}", project.files(models)).apply().wait_ready()
     revision = read_revision(ours.kube.api, ours.ref, ours.status["revision"])
     packed = StoreClient(ours.kube.api, ours.ref, revision).read(
         f"revisions/{revision.name}/{layout.MANIFEST}"
     )
-    write_files(subject.manifest.parent, {subject.manifest.name: gzip.decompress(packed or b"")})
+    manifest = stage.home / f"manifest-{models}.json"
+    manifest.write_bytes(gzip.decompress(packed or b""))
+    return Subject(models, ours, manifest)
 
 
 def bake(subject: Subject) -> None:
