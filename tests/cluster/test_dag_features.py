@@ -22,7 +22,8 @@ MARKERS = {
 FILES = {
     "dbt_project.yml": "name: shop\nprofile: shop\n",
     "models/orders.sql": gated(
-        "select '{{ var('note', '') }}' as note, '{{ env_var('API_TOKEN', '') }}' as token"
+        "select '{{ var('note', '') }}' as note, '{{ env_var('API_TOKEN', '') }}' as token, "
+        "{{ flags.FULL_REFRESH }} as refreshed"
     ),
     "models/leaky.sql": "{{ config(meta={'kubedbt': {'retries': 0}}) }}"
     " select '{{ env_var('VENDOR_KEY') }}'::int + '{{ env_var('API_TOKEN', '') }}'::int",
@@ -47,6 +48,11 @@ with DAG("features") as dag:
     )
     dbt["orders"] >> task(lambda: 1, task_id="export")()
     dbt["order"] >> task(lambda: 1, task_id="never")()
+    nothing = DbtTaskGroup("nothing", project={project!r}, select="ordrs")
+    nothing["orders"] >> task(lambda: 1, task_id="nor")()
+    loop = DbtTaskGroup("loop", project={project!r}, conn_id="warehouse", select="leaky")
+    between = task(lambda: 1, task_id="between")()
+    loop["leaky"] >> between >> loop
 """
 
 
@@ -81,7 +87,7 @@ def shop(new_project, airflow, kube):
 def run(shop, airflow, kube):
     airflow.start(["triggerer"])
     airflow.add_dag("features", HEAD + DAG.format(home=str(airflow.home), project=str(shop.ref)))
-    started = airflow.trigger("features")
+    started = airflow.trigger("features", conf={"full_refresh": True})
     started.wait_for_task("dbt.orders.run", "deferred")
     selector = f"kubedbt.dev/project={shop.ref.name},task_id=dbt.orders.run"
     (started.pod,) = kube.api.get(path_of("pods", shop.ref.namespace), labelSelector=selector)[
@@ -94,7 +100,7 @@ def run(shop, airflow, kube):
 
 def test_a_connection_builds_a_gcs_project_that_has_no_profile(shop, run, airflow):
     assert run.states["dbt.orders.run"] == "success", run.report()
-    assert shop.database.tables() == {"orders": [('features $(id) "q"', MARKERS["variable"])]}
+    assert shop.database.tables() == {"orders": [('features $(id) "q"', MARKERS["variable"], True)]}
     db = shop.database
     emitted = "select uri from asset_event join asset on asset.id = asset_id where source_dag_id = 'features'"
     assert airflow.database.query(emitted) == [
@@ -105,6 +111,7 @@ def test_a_connection_builds_a_gcs_project_that_has_no_profile(shop, run, airflo
 def test_a_nodes_meta_shapes_its_task_and_its_pod(shop, run):
     container = run.pod["spec"]["containers"][0]
     assert container["resources"]["limits"] == {"memory": "700Mi"}
+    assert container["securityContext"]["readOnlyRootFilesystem"]
     assert "@sha256:" in container["image"]
     assert shop.gate.builds == 1
 
@@ -120,6 +127,16 @@ def test_an_edge_from_one_node_waits_for_that_node_alone(run):
 def test_a_wrong_name_is_a_task_that_fails_with_the_nearest(run):
     assert 'no node "order". Did you mean "orders"?' in run.log("dbt.missing-order")
     assert run.states["never"] == "upstream_failed"
+
+
+def test_an_empty_selection_fails_start_with_the_nearest_name(run):
+    assert '"ordrs" matches no node. Did you mean "orders"' in run.log("nothing.start")
+    assert run.states["nothing.done"] == run.states["nor"] == "upstream_failed"
+
+
+def test_a_cycle_is_a_task_that_fails_with_its_edge(run):
+    assert "between cannot wait for loop.leaky.run" in run.log("loop.cycle-leaky")
+    assert run.states["between"] == run.states["loop.leaky.run"] == "upstream_failed"
 
 
 def test_callbacks_get_warnings_and_artifacts_as_data(run, airflow):
