@@ -183,6 +183,5 @@ def _unparsed_files(space: Workspace, config: Any, manifest: Any) -> Iterator[Pa
         yield from package.resolve().glob("*.y*ml")
     # Such as a certificate that the profile names, elsewhere in the source.
     for _, value in profiles.leaves(config.credentials.to_dict()):
-        path = space.project_dir / value if value.startswith("../") and len(value) < 256 else None
-        if path and path.is_file():
-            yield path.resolve()
+        if value.startswith("../") and len(value) < 256 and (space.project_dir / value).is_file():
+            yield (space.project_dir / value).resolve()
