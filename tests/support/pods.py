@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+import threading
 import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -72,7 +73,8 @@ class Project:
 
     def lines(self, request, private=None):
         """Closing it sends the runner SIGTERM."""
-        work = self.folder / "work"
+        # Only pods that run at the same time need folders of different names.
+        work = self.folder / threading.current_thread().name.replace("MainThread", "work")
         shutil.rmtree(work, ignore_errors=True)
         where = {"store": str(self.store), "work_dir": str(work), "revision": "r1"}
         project = {"name": "analytics/shop", **where, **self.settings}
