@@ -23,10 +23,11 @@ from tests.support import gcs
 from tests.support.cluster import Project
 
 # The nodes are marked as built, so that `end` leaves artifacts with no wait for the whole project.
+# `docs` goes first, since a new API server takes seconds over its first task.
 _DAG = """
 from kubedbt import DbtDag, DbtDocsOperator
 dag = DbtDag("timed", project="{ref}")  # airflow
-DbtDocsOperator(task_id="docs", project="{ref}", args=["--no-compile"], dag=dag)
+DbtDocsOperator(task_id="docs", project="{ref}", args=["--no-compile"], dag=dag) >> dag.start
 """
 
 
