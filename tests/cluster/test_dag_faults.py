@@ -9,8 +9,13 @@ from kubedbt_core.kube import path_of
 from tests.support.cluster import TINY
 from tests.support.dags import Gate, dag_file, gated
 
+HOOKS = """
+on-run-start: insert into public.hooks values ('start')
+on-run-end: insert into public.hooks values ('{{ results | join(" ", "status") }}')
+"""
 FILES = {
     **TINY,
+    "dbt_project.yml": TINY["dbt_project.yml"] + HOOKS,
     "models/orders.sql": gated("select 1 as id"),
     "tests/never_holds.sql": "select * from {{ ref('orders') }}",
 }
@@ -20,6 +25,7 @@ FILES = {
 def shop(new_project, airflow):
     project = new_project(FILES)
     project.gate = Gate(project.database)
+    project.database.query("create table public.hooks (said text)")
     project.apply().wait_ready()
     retries = "operator_args={'retries': 3, 'retry_delay': timedelta(seconds=1)}"
     airflow.add_dag("faults", dag_file("faults", project.ref, retries))
@@ -81,6 +87,10 @@ def test_a_failed_assertion_is_not_retried_and_fails_the_run(battered):
         "orders.test"
     )
     assert (battered.state, battered.states["end"]) == ("failed", "success")
+
+
+def test_hooks_run_once_and_the_last_has_every_result_of_a_failed_run(shop, battered):
+    assert shop.database.query("table public.hooks") == [("start",), ("success fail",)]
 
 
 def test_a_killed_task_cancels_its_query_and_leaves_no_pod(shop, battered, airflow):
