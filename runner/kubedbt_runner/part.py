@@ -7,7 +7,9 @@ nodes and their order come from the plan.
 from __future__ import annotations
 
 import importlib
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
@@ -45,6 +47,7 @@ class Part:
         holder = importlib.import_module(f"dbt.task.{module}")
         on_loaded = shortcuts.skip_validation() if manifest is not None else lambda: None
         setattr(holder, name, _taken_over(getattr(holder, name), self, on_loaded))
+        _inline_in_turn()
         if "threads" in space.request:
             words += ["--threads", str(space.request["threads"])]
         invocation.invoke(space, [*words, "--no-write-json", *more], manifest)
@@ -73,6 +76,22 @@ def _can_resume(result: Any, full_refresh: bool) -> bool:
     return bool(batches.successful and batches.failed) and not (
         full_refresh if own is None else own
     )
+
+
+def _inline_in_turn() -> None:
+    """dbt compiles an ephemeral model before its children. Here the first to read it does.
+
+    Two threads that did so at once would each put the model's own CTEs into it.
+    """
+    from dbt.compilation import Compiler
+
+    inline, lock = Compiler._recursively_prepend_ctes, threading.RLock()
+
+    def in_turn(compiler: Any, node: Any, *arguments: Any) -> Any:
+        with lock if node.extra_ctes else nullcontext():
+            return inline(compiler, node, *arguments)
+
+    Compiler._recursively_prepend_ctes = in_turn
 
 
 def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:

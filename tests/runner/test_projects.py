@@ -146,3 +146,19 @@ def test_sixteen_models_that_start_together_do_not_race_to_create_their_schema(p
     built.expect_ok()
     assert len(postgres.tables()) == 16
     assert postgres.query("select last_value, is_called from creates") == [(1, True)]
+
+
+def test_threads_that_inline_one_ephemeral_model_compile_it_once(project, postgres):
+    ephemeral = "{{ config(materialized='ephemeral') }}"
+    slow = "{% do log('Compiling b', true) %}{% do run_query('select pg_sleep(1)') %}"
+    files = {
+        "models/a.sql": f"{ephemeral} select 1 as id",
+        "models/b.sql": f"{ephemeral} {slow} select id from {{{{ ref('a') }}}}",
+        "models/b.yml": "models: [{name: b, columns: [{name: id, data_tests: [unique, not_null]}]}]",
+    }
+    built = project.upload(SHOP | files, postgres.output()).parse().run()
+    built.start().expect_ok()
+    pod = built.task("b.test").expect_ok()
+    assert pod.log.count("Compiling b") == 1
+    codes = [each["compiled_code"] for each in pod.results.values()]
+    assert [code.count("__dbt__cte__a as") for code in codes] == [1, 1]
