@@ -102,6 +102,7 @@ def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:
 
     class Task(base):  # type: ignore[misc]
         def compile_manifest(self) -> None:
+            self.config.load_dependencies()  # or the first node would, and validate them
             on_loaded()
             part.task = self
             if part.on_parsed:
