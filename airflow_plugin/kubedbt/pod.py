@@ -28,6 +28,8 @@ _PRIVATE = "kubedbt-private"
 _PRIVATE_DIR = "/var/run/kubedbt-private"
 # How long the API may be away before the task gives up, and leaves its pod to the next try.
 _OUTAGE_SECONDS = 300
+# How often to ask for an ended pod's log. Its node may be gone, and its status has the outcome.
+_LAST_READS = 10
 # How long to wait in these states, which seldom end by themselves.
 _PATIENCE = {
     "InvalidImageName": 0,
@@ -67,7 +69,7 @@ class Pod:
         """The container's log to its end, each line once however often the stream breaks."""
         second, shown = b"", Counter[bytes]()  # the lines of the newest second
         failing_since = None
-        ended = False
+        ended, last_reads = False, 0
         while True:
             query = {"sinceTime": f"{second.decode()}Z"} if second else {}
             again = shown.copy()
@@ -91,6 +93,11 @@ class Pod:
                     raise
                 if error.status in (401, 403):
                     raise
+                if ended and error.passing and (last_reads := last_reads + 1) < _LAST_READS:
+                    time.sleep(1)
+                    continue
+                if ended:
+                    log.warning("The end of the log of pod %s is lost. %s", self.name, error)
             if ended:
                 return
             self._update(_patiently(lambda: self._api.find(self._path)))
@@ -221,6 +228,8 @@ class Pod:
         )
         with closing(watch):
             for event in map(msgspec.json.decode, watch):
+                if event["type"] == "ERROR":  # The version is too old to watch from, so this polls.
+                    time.sleep(1)
                 if event["type"] != "MODIFIED":
                     break
                 yield event["object"]
