@@ -20,7 +20,7 @@ OUT = Path(__file__).with_name("out")
 QUICK = bool(os.environ.get("QUICK"))
 SMALL, LARGE, HUGE = (20, 200, 200) if QUICK else (20, 1000, 3000)
 RUN = int(os.environ.get("MODELS") or (5 if QUICK else 200))
-SAMPLES = 3 if QUICK else 4
+SAMPLES = 3 if QUICK else 7
 # Each ratio's numerator and denominator. The sizes in the names are those of a full run.
 RATIOS = {
     "task_1000": (f"task cosmos {LARGE}", f"task ours {LARGE}"),
@@ -61,7 +61,7 @@ class Bench:
             subject = self.subject(LARGE)
             return [
                 measures.parse(self._airflow, subject, contender, task, cold=cold)["seconds"]
-                for _ in range(SAMPLES - 1)
+                for _ in range(SAMPLES // 2)
             ]
 
         self.record(f"cold worker parse ours {LARGE}", seconds("ours", "staging_0.run", cold=True))

@@ -30,7 +30,7 @@ dag = DbtDag(  # airflow
     project_config=ProjectConfig(manifest_path={manifest!r}, project_name="shop"),
     render_config=RenderConfig(load_method=LoadMode.DBT_MANIFEST, should_detach_multiple_parents_tests=True),
     execution_config=ExecutionConfig(execution_mode=ExecutionMode.{mode}, dbt_project_path="/shop"),
-    operator_args=POD,
+    operator_args={{**POD, "dbt_cmd_global_flags": ["--no-write-json", "--log-level-file", "none"]}},
 )
 """
 _BUILD = """

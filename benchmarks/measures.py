@@ -49,31 +49,27 @@ def tasks(airflow: Airflow, subject: Subject, contender: str, count: int) -> lis
             connection.execute(statement)
     airflow.add_dag(dag_id, f"{source}\ndag.max_active_tasks = 1\n")
     dag_run = airflow.trigger(dag_id)
-    sql = (
-        "select task_id, state, duration from task_instance where dag_id = %s and state is not null"
-    )
+    found = first_models(dag_run, count)
+    airflow.call("PATCH", f"dags/{dag_id}", {"is_paused": True})
+    wait_for_last_tasks(dag_run)
+    (airflow.dags / f"{dag_id}.py").unlink()
+    return found
 
+
+def first_models(dag_run: DagRun, count: int) -> list[float]:
     def durations() -> list[float] | None:
-        rows = airflow.database.query(sql, [dag_id])
+        sql = "select task_id, state, duration from task_instance where dag_id = %s and state = any(%s)"
+        rows = dag_run.airflow.database.query(sql, [dag_run.dag_id, ["success", "failed"]])
         if any(state == "failed" for _, state, _ in rows):
             raise SetupError(dag_run.report()[-5000:])
-        found = [
-            d
-            for task, state, d in rows
-            if state == "success" and re.fullmatch(r"\w+_\d+\.run", task)
-        ]
-        return found if len(found) >= count else None
+        found = [seconds for task, _, seconds in rows if re.fullmatch(r"\w+_\d+\.run", task)]
+        return found[:count] if len(found) >= count else None
 
-    found = wait_for(durations, f"{count} tasks of {dag_id}", 1800, interval=1)
-    airflow.call("PATCH", f"dags/{dag_id}", {"is_paused": True})
-    wait_for(
-        lambda: (
-            not any(s in ("queued", "running") for _, s, _ in airflow.database.query(sql, [dag_id]))
-        ),
-        dag_id,
-    )
-    (airflow.dags / f"{dag_id}.py").unlink()
-    return found[:count]
+    return wait_for(durations, f"{count} models of {dag_run.dag_id}", 1800, interval=1)
+
+
+def wait_for_last_tasks(dag_run: DagRun) -> None:
+    wait_for(lambda: not {"queued", "running"} & set(dag_run.states.values()), "the tasks", 600, 2)
 
 
 def whole_run(airflow: Airflow, subject: Subject, contender: str, repeats: int) -> list[float]:

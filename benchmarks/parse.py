@@ -33,17 +33,7 @@ KubernetesHook.get_connection("cluster")
 
 began = time.perf_counter()
 dag = runpy.run_path(path)["dag"]
-built = time.perf_counter()
 if not task:
     DagSerialization.to_dict(dag)
 memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-print(
-    json.dumps(
-        {
-            "seconds": time.perf_counter() - began,
-            "build": built - began,
-            "tasks": len(dag.tasks),
-            "mib": memory,
-        }
-    )
-)
+print(json.dumps({"seconds": time.perf_counter() - began, "tasks": len(dag.tasks), "mib": memory}))

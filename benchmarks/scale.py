@@ -3,7 +3,6 @@
 python -m benchmarks.scale [MODELS ...]
 """
 
-import re
 import shutil
 import sys
 import time
@@ -18,7 +17,7 @@ from benchmarks.contenders import Subject
 from benchmarks.stage import Stage
 from hack import envs
 from hack.airflow import Airflow, DagRun
-from hack.system import SetupError, wait_for
+from hack.system import wait_for
 
 Figures = Iterator[tuple[str, float]]
 
@@ -52,19 +51,12 @@ def first_tasks(airflow: Airflow, subject: Subject) -> Figures:
     sql = "select last_parse_duration from dag where dag_id = %s"
     yield "Airflow's own parse, cold cache, s", airflow.database.query(sql, [dag_id])[0][0]
     run = airflow.trigger(dag_id)
-
-    def built() -> list[float] | None:
-        rows = run.select("task_id, state, duration")
-        if any(state == "failed" for _, state, _ in rows):
-            raise SetupError(run.report()[-5000:])
-        found = [d for t, s, d in rows if s == "success" and re.fullmatch(r"\w+_\d+\.run", t)]
-        return found if len(found) >= 4 else None
-
     with measures.pod_memory() as peaks:
-        wait_for(built, "the first models", 1200, interval=2)
+        measures.first_models(run, 4)
     yield "`start`'s peak memory, MiB", max(peaks)
     yield "`start`, s", dict(run.select("task_id, duration"))["start"]
-    _hold(run)
+    _set_slots(airflow, 0)  # The scheduler goes on deciding, and no task starts.
+    measures.wait_for_last_tasks(run)
     yield from loops(run, "with the setup")
     plain = f"{dag_id}_plain"
     airflow.add_dag(plain, source.replace(dag_id, plain) + _NO_SETUP)
@@ -96,12 +88,6 @@ def loops(run: DagRun, label: str) -> Figures:
         share = depth / len(project.LAYERS)
         yield f"scheduler's loop {label}, {share:.0%} built, CPU s", (after - before) / 2
     airflow.call("PATCH", f"dags/{run.dag_id}", {"is_paused": True})
-
-
-def _hold(run: DagRun) -> None:
-    """With no slots, the scheduler goes on deciding and no task starts."""
-    _set_slots(run.airflow, 0)
-    wait_for(lambda: not {"queued", "running"} & set(run.states.values()), "the last tasks", 600, 2)
 
 
 def _set_slots(airflow: Airflow, slots: int) -> None:
