@@ -118,9 +118,10 @@ class RunnerOperator(KubernetesPodOperator):
     def window(self, context: Context) -> Request:
         """What microbatch models build: the run's data interval, when it has a length."""
         start, end = context.get("data_interval_start"), context.get("data_interval_end")
-        if not (start and end and start < end):
-            return {}
-        return {"event_time_start": start.isoformat(), "event_time_end": end.isoformat()}
+        request: Request = {"backfill": context["dag_run"].run_type == "backfill"}
+        if start and end and start < end:
+            request |= {"event_time_start": start.isoformat(), "event_time_end": end.isoformat()}
+        return request
 
     @property
     def has_results(self) -> bool:

@@ -57,6 +57,8 @@ def invoke(space: Workspace, words: list[str], manifest: Any = None, last: Any =
         target = ["--target-path", str(space.target_dir), "--no-partial-parse"]
     if "run" in space.request:
         _pin(space.request["run"])
+    if space.request.get("backfill") and release() >= (1, 9):
+        _refuse_latest_batches()
     answer = dbtRunner(manifest=manifest).invoke([*words, *space.arguments(), *target, *last])
     error = answer.exception
     if isinstance(error, (Failure, KeyboardInterrupt)):
@@ -108,3 +110,21 @@ def _pin(run: Run) -> None:
 
     requires.reset_invocation_id = set_id
     requires.initialize_from_flags = set_start
+
+
+def _refuse_latest_batches() -> None:
+    """They would leave a backfill green with its dates unbuilt."""
+    from dbt.materializations.incremental.microbatch import MicrobatchBuilder
+    from dbt_common.exceptions import CompilationError
+
+    start_time = MicrobatchBuilder.build_start_time
+
+    def checked(builder: Any, checkpoint: Any) -> Any:
+        if builder.is_incremental and not builder.event_time_start:
+            raise CompilationError(
+                "This backfill gives the microbatch model no data interval to build. Use no "
+                'full_refresh, and a schedule such as CronDataIntervalTimetable("@daily", "UTC").'
+            )
+        return start_time(builder, checkpoint)
+
+    MicrobatchBuilder.build_start_time = checked

@@ -76,6 +76,7 @@ class Request(TypedDict, total=False):
     full_refresh: bool
     event_time_start: str  # ISO 8601; for microbatch models
     event_time_end: str
+    backfill: bool  # so a microbatch model must not fall back to its latest batches
     lineage: bool  # report each built relation's columns
     resume: bool  # nodes, whole: keep what the previous try of this task built
     series: int  # with resume: the same for a task's tries, until a person clears the task

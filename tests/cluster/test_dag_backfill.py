@@ -66,3 +66,15 @@ def test_each_run_builds_its_interval_and_a_retry_only_the_failed_batch(shop, tr
 @pytest.mark.parametrize("task_id", ["start", "daily.run", "end"])
 def test_no_task_runs_in_two_runs_at_once(tries, task_id):
     assert all(first[1] <= second[0] for first, second in pairwise(sorted(tries[task_id])))
+
+
+def test_a_backfill_with_no_intervals_fails_where_it_would_build_other_dates(shop, airflow, tries):
+    before = shop.database.tables()["daily"]
+    options = OPTIONS.replace('CronDataIntervalTimetable("0 0 */2 * *", "UTC")', '"@daily"')
+    airflow.add_dag("undated", dag_file("undated", shop.ref, options))
+    day = "2026-03-06T00:00:00Z"
+    airflow.call("POST", "backfills", {"dag_id": "undated", "from_date": day, "to_date": day})
+    run = wait_for(lambda: airflow.runs("undated"), "the backfill's run")[0].wait()
+    assert (run.state, run.states["daily.run"]) == ("failed", "failed")
+    assert "gives the microbatch model no data interval" in run.log("daily.run")
+    assert shop.database.tables()["daily"] == before

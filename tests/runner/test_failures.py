@@ -88,6 +88,16 @@ def test_a_microbatch_builds_its_window_and_a_retry_only_the_failed_batch(run, p
     assert ([two, four], three[0]) == (kept, 3)
 
 
+def test_a_backfill_with_no_window_refuses_to_build_the_latest_batches(run, postgres):
+    postgres.query("create table events as select 1 as id, now() as at, 1 as divisor")
+    postgres.query("create schema analytics; create table analytics.events (like events)")
+    built = run(select="events", request={"backfill": True})
+    built.start().expect_ok()
+    pod = built.task("events.run")
+    assert pod.message.startswith("model.shop.events (models/batches/events.sql): This backfill")
+    assert (pod.outcome["retry"], postgres.tables()["events"]) == (False, [])
+
+
 def test_sigterm_cancels_the_query(run, lab, postgres):
     def sleeping():
         asked = "select 1 from pg_stat_activity where wait_event = 'PgSleep' and datname = %s"
