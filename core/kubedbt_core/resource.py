@@ -304,3 +304,17 @@ class DbtProject(Model):
     @property
     def ref(self) -> ProjectRef:
         return ProjectRef(self.metadata.namespace, self.metadata.name)
+
+    @property
+    def state(self) -> tuple[str, str]:
+        """One word, and the controller's message."""
+        status = self.status
+        ready = status.condition("Ready")
+        if ready is None:
+            return "Pending", "The controller has not seen it yet."
+        if ready.observed_generation != self.metadata.generation:
+            return "Pending", "The controller has not seen its newest spec yet."
+        if ready.reason == "Suspended":
+            return "Suspended", ready.message
+        failed = "Failed" if status.condition("Stalled") else "Retrying"
+        return {"True": "Ready", "Unknown": "Syncing", "False": failed}[ready.status], ready.message

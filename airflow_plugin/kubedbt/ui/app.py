@@ -30,8 +30,7 @@ _templates = jinja2.Environment(
 )
 _templates.globals |= {"root": API_ROOT_PATH, "home": f"{API_ROOT_PATH}kubedbt/"}
 _templates.filters |= {
-    each.__name__: each
-    for each in (projects.state, projects.last_error, projects.origin, projects.short)
+    each.__name__: each for each in (projects.last_error, projects.origin, projects.short)
 }
 
 app = FastAPI(dependencies=[Depends(login.may_read_code)], openapi_url=None)

@@ -87,18 +87,6 @@ class Projects:
         return str(found.get("data", {}).get("namespaces", "")).split()
 
 
-def state(project: DbtProject) -> str:
-    ready = project.status.condition("Ready")
-    if project.spec.suspend:
-        return "Suspended"
-    if ready is None:
-        return "Pending"
-    if ready.status == "False":
-        return "Failed" if project.status.condition("Stalled") else "Retrying"
-    is_current = ready.status == "True" and ready.observed_generation >= project.metadata.generation
-    return "Ready" if is_current else "Syncing"
-
-
 def last_error(project: DbtProject) -> str:
     ready, failed = project.status.condition("Ready"), project.status.failed_attempt
     if ready and ready.status == "False":

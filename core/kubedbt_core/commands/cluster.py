@@ -63,19 +63,5 @@ def current(project: DbtProject) -> Publication:
     if publication := project.status.publication(project.status.revision):
         return publication
     raise KubedbtError(
-        f"DbtProject {project.ref} has published no revision yet. {state(project)[1]}"
+        f"DbtProject {project.ref} has published no revision yet. {project.state[1]}"
     )
-
-
-def state(project: DbtProject) -> tuple[str, str]:
-    """One word, and the controller's message."""
-    status = project.status
-    ready = status.condition("Ready")
-    if ready is None:
-        return "Pending", "The controller has not seen it yet."
-    if ready.observed_generation != project.metadata.generation:
-        return "Pending", "The controller has not seen its newest spec yet."
-    if ready.reason == "Suspended":
-        return "Suspended", ready.message
-    failed = "Failed" if status.condition("Stalled") else "Retrying"
-    return {"True": "Ready", "Unknown": "Syncing", "False": failed}[ready.status], ready.message

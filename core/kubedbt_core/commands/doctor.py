@@ -163,7 +163,7 @@ def _airflow(api: Api, release: Release, namespace: str, account: Json | None) -
 
 
 def _project(project: DbtProject) -> Iterator[Finding]:
-    state, message = cluster.state(project)
+    state, message = project.state
     text = f"DbtProject {project.ref} is {state.lower()}. {message}"
     ready = project.status.condition("Ready")
     if ready and state in ("Failed", "Retrying"):

@@ -22,14 +22,14 @@ def run(api: Api, ref: ProjectRef | None, arguments: Namespace) -> int:
 
 
 def _row(project: DbtProject) -> tuple[str, ...]:
-    state, message = cluster.state(project)
+    state, message = project.state
     status = project.status
     models = "-" if status.models is None else str(status.models)
     return str(project.ref), state, status.revision or "-", models, " ".join(message.split())[:120]
 
 
 def _describe(project: DbtProject) -> None:
-    state, message = cluster.state(project)
+    state, message = project.state
     source = project.spec.source
     origin = source.git or source.gcs
     assert origin

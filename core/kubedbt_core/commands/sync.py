@@ -22,7 +22,7 @@ def run(api: Api, ref: ProjectRef, arguments: Namespace) -> int:
         print(f"Asked for a sync of {ref}.")
         return 0
     project = _wait(api, ref, arguments.timeout)
-    state, message = cluster.state(project)
+    state, message = project.state
     if state != "Ready":
         revision = project.status.revision
         kept = f"\nRuns keep using revision {revision}." if revision else ""
@@ -77,7 +77,7 @@ def _is_answered(project: DbtProject) -> bool:
     ready = status.condition("Ready")
     return (
         status.last_handled_reconcile_at == project.metadata.annotations[SYNC_ANNOTATION]
-        and cluster.state(project)[0] not in ("Pending", "Syncing")
+        and project.state[0] not in ("Pending", "Syncing")
         and ready is not None
         and ready.reason not in _INTERRUPTIONS
     )
