@@ -13,6 +13,10 @@ MORE = {
     "models/odd.sql": "{{ config(meta={'kubedbt': {'pool': 'heavy', 'retries': 4}}) }} select 1",
     "models/wrong.sql": "{{ config(meta={'kubedbt': {'service_account_name': 'root'}}) }} select 1",
     "models/odd.yml": "models: [{name: odd, description: 'Has <script>x</script> and `a < b`.'}]",
+    "models/left.sql": "select 1 as id",
+    "models/right.sql": "select 1 as id",
+    "models/left.yml": "models: [{name: left, columns: [{name: id, data_tests: [unique, "
+    """{relationships: {arguments: {to: "ref('right')", field: id}}}]}]}]""",
     "macros/greet.sql": "{% macro greet(who) %}{{ log('Hello ' ~ who, true) }}{% endmacro %}",
 }
 SHAPES = """
@@ -147,6 +151,23 @@ def test_edges_join_whole_groups_and_single_nodes(shapes):
     assert found["second.daily_revenue.run"] == ["rates", "second.orders.test"]
     # The node that `export` waits for has left its pack, and has cut it in two.
     assert found["export"] == found["first.all-nodes--2"] == ["first.order_lines.run"]
+
+
+def emitted(task):
+    return sorted(uri.rpartition("/")[2] for uri in task["outlets"])
+
+
+def test_a_pack_emits_the_asset_of_each_of_its_nodes(shapes):
+    tasks = shapes["groups"]["tasks"]
+    assert emitted(tasks["first.all-nodes"]) == ["products", "sales"]
+    assert emitted(tasks["first.all-nodes--2"]) == ["daily_revenue", "orders"]
+
+
+def test_an_asset_waits_for_each_task_that_tests_its_node(shapes):
+    tasks = shapes["plain"]["tasks"]
+    own, between_branches = tasks["left-ready"]["upstream"]
+    assert (own, between_branches.startswith("test--relationships_left")) == ("left.test", True)
+    assert [emitted(tasks[each]) for each in ("left.run", own, "left-ready")] == [[], [], ["left"]]
 
 
 def test_an_edge_between_groups_outlasts_a_repacking_and_an_output_makes_an_edge(shapes):
