@@ -130,8 +130,10 @@ def end(space: Workspace) -> None:
     part.notes = started["notes"] if started else {}
     for each in stored:
         jinja_graph.merged(part.notes, each.get("notes", {}))
+    manifest = piece.manifest() if is_cut else None
+    invocation.collect_garbage()  # A hook may go through every result and every node.
     try:
-        part.run(space, piece.manifest() if is_cut else None, _selection_arguments(space))
+        part.run(space, manifest, _selection_arguments(space))
     finally:
         if task := part.task:
             hooks = task.node_results[len(found) :]

@@ -46,10 +46,10 @@ def invoke(space: Workspace, words: list[str], manifest: Any = None, last: Any =
     from dbt.cli.main import dbtRunner
     from dbt.parser.manifest import ManifestLoader
 
-    if manifest is None or space.request["action"] == "end":
+    if manifest is None:
         collect_garbage()
-    if manifest is None and release() in TESTED:
-        parsing.remember_repeats()
+        if release() in TESTED:
+            parsing.remember_repeats()
     target = []
     if not space.project.get("cached") and words[0] not in ("deps", "debug"):
         # No later parse reads it, and it holds the values of environment variables.
