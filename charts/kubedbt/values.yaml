@@ -30,6 +30,9 @@ store:
   # For one project's revisions, runs and docs.
   projectQuotaMiB: 4096
 
+# How many projects are parsed at a time only because an upgrade brought a new runner.
+maxUpgradeParses: 5
+
 gcs:
   # Projects in these namespaces read GCS as the controller when they name no Secret.
   workloadIdentityNamespaces: []

@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 
-from kubedbt_controller import metrics
+from kubedbt_controller import metrics, pods
 from kubedbt_controller.errors import Failure, Transient
 from kubedbt_controller.reconcile import Reconcile
 from kubedbt_controller.settings import Settings
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _MAX_BACKOFF = 300
 _TIDY_SECONDS = 600
+# How often, at least, a project with an old runner asks for its turn to be parsed.
+_TURN_SECONDS = 60
 
 
 class _Superseded(Exception):
@@ -28,13 +30,15 @@ class _Superseded(Exception):
 
 
 class Member:
-    def __init__(self, api: Api, settings: Settings, project: DbtProject) -> None:
+    def __init__(
+        self, api: Api, settings: Settings, project: DbtProject, upgrades: threading.Semaphore
+    ) -> None:
         self.project = project  # as last seen by the watch
         self.shelf = Shelf(
             settings.data_dir / "projects" / project.metadata.uid, settings.project_quota
         )
         self.shelf.current = project.status.revision or ""
-        self._api, self._settings = api, settings
+        self._api, self._settings, self._upgrades = api, settings, upgrades
         self._wake, self._changed = threading.Event(), threading.Event()
         self._wanted: set[str] = set()
         self._is_gone = False
@@ -79,6 +83,8 @@ class Member:
             else:
                 self._wanted -= wanted
                 failures, delay = 0, seconds(self.project.spec.source.interval)
+                if not failure and pods.old_runner(self.project):
+                    delay = min(delay, _TURN_SECONDS)
             # The jitter spreads out projects that started together.
             self._wake.wait(delay * random.uniform(0.9, 1))
         shutil.rmtree(self.shelf.root, ignore_errors=True)
@@ -93,9 +99,9 @@ class Member:
             ):
                 return None
             try:
-                return Reconcile(self._api, self._settings, project, self.shelf, self._pause).run(
-                    wanted, tidy=tidy
-                )
+                return Reconcile(
+                    self._api, self._settings, project, self.shelf, self._pause, self._upgrades
+                ).run(wanted, tidy=tidy)
             except (ApiError, _Superseded):
                 raise
             except Exception as error:
@@ -119,6 +125,7 @@ class Fleet:
         self.members: dict[ProjectRef, Member] = {}
         self.is_watch_stuck = False
         self._api, self._settings = api, settings
+        self._upgrades = threading.Semaphore(settings.max_upgrade_parses)
         self._watched: dict[str, str] = {}  # each uid's resourceVersion
         self._behind: set[tuple[str, str | None]] = set()
         self._listed: set[ProjectRef] | None = None
@@ -141,7 +148,7 @@ class Fleet:
         if member:
             member.update(project)
         else:
-            self.members[project.ref] = Member(self._api, self._settings, project)
+            self.members[project.ref] = Member(self._api, self._settings, project, self._upgrades)
 
     def is_known_to_be_gone(self, ref: ProjectRef) -> bool:
         return self._listed is not None and ref not in self._listed and not self._behind

@@ -29,6 +29,14 @@ def runner_name(ref: ProjectRef) -> str:
     return f"{ref.name}-runner-{runner_digest()}"
 
 
+def old_runner(project: DbtProject) -> str | None:
+    """The digest of the current revision's runner, unless it is this controller's."""
+    current = project.status.publication(project.status.revision)
+    if current and current.runner != runner_name(project.ref):
+        return current.runner.rpartition("-")[2]
+    return None
+
+
 def runner_map(ref: ProjectRef) -> Json:
     content = {"runner.pyz": base64.b64encode(launch.zipapp()).decode()}
     return config_map(ref, runner_name(ref), binaryData=content)

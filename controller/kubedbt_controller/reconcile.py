@@ -52,14 +52,17 @@ class Reconcile:
         project: DbtProject,
         shelf: Shelf,
         pause: Callable[[float], None],
+        upgrades: threading.Semaphore,
     ) -> None:
         self._api, self._settings, self._shelf, self._pause = api, settings, shelf, pause
         self._project, self._status = project, project.status
         self._reporter = Reporter(api, project)
+        self._is_requested = self._reporter.requested != self._status.last_handled_reconcile_at
+        self._upgrades = upgrades
 
     def run(self, wanted: set[str], *, tidy: bool) -> Failure | None:
         """`wanted` are revisions that pods wait for, whose files the store lacks."""
-        if self._reporter.requested != self._status.last_handled_reconcile_at:
+        if self._is_requested:
             self._status.failed_attempt = None
         failure = None
         try:
@@ -86,9 +89,7 @@ class Reconcile:
         """Whether a revision was published."""
         source = self._source()
         version = source.resolve()
-        inputs = self._inputs.digest(
-            self._project, version.id, pods.runner_digest(), self._settings.store_url
-        )
+        inputs = self._inputs_digest(version, pods.runner_digest())
         attempt = digest(f"{inputs} {self._inputs.source_secret_version}".encode())
         failed = self._status.failed_attempt
         if failed and failed.inputs == attempt:
@@ -98,6 +99,9 @@ class Reconcile:
         publication = next((each for each in alike if not each.lost), None)
         if publication and publication.revision == self._status.revision:
             publication.source = version.label
+            return False
+        takes_turn = self._is_upgrade(version)
+        if takes_turn and not self._upgrades.acquire(blocking=False):
             return False
         try:
             # A lost revision keeps its name, so its successor needs another.
@@ -109,8 +113,22 @@ class Reconcile:
                 inputs=attempt, reason=error.reason, message=message
             )
             raise Permanent(error.reason, message) from None
+        finally:
+            if takes_turn:
+                self._upgrades.release()
         self._publish(publication, version)
         return True
+
+    def _inputs_digest(self, version: Version, runner: str) -> str:
+        return self._inputs.digest(self._project, version.id, runner, self._settings.store_url)
+
+    def _is_upgrade(self, version: Version) -> bool:
+        """Whether only the runner is new, which befalls all projects at once and can wait."""
+        current = self._status.publication(self._status.revision)
+        runner = pods.old_runner(self._project)
+        if not current or current.lost or not runner or self._is_requested:
+            return False
+        return current.inputs == self._inputs_digest(version, runner)
 
     def _make(self, name: str, inputs: str, source: Source, version: Version) -> Publication:
         project = self._project

@@ -19,6 +19,7 @@ class Settings(BaseModel):
     """Default: all."""
     exclude_namespaces: list[str] = []
     project_quota: int = 4 << 30
+    max_upgrade_parses: int = 5
     gcs_endpoint: str = ""
     workload_identity_namespaces: list[str] = []
     log_level: str = "INFO"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from hack import cluster
+from hack import cluster, images
 from hack.system import wait_for
 from kubedbt_core import graph as graphs
 from kubedbt_core.kube import path_of
@@ -182,6 +182,22 @@ def test_a_revision_that_cannot_be_rebuilt_is_lost_and_holds_nothing_back(releas
     assert fetch(release, project, f"revisions/{old}/source.tar.gz").status == 410
     assert project.wait_ready().status["revision"] != old
     assert "delayed" in whole_models(release, project)
+
+
+def test_a_new_runner_is_taken_up_by_one_project_at_a_time(release, project, new_project):
+    both = [project, new_project(namespace=APART[0]).apply().wait_ready()]
+    old = {each.patch(source={"interval": "1s"}).status["revision"] for each in both}
+    change = "RUN echo >>/opt/kubedbt/app/kubedbt_runner/layout.py"
+    release.image = images.derive("next:1", f"FROM {release.image}\nUSER 0\n{change}\nUSER 65532")
+    release.install(maxUpgradeParses=1)
+
+    def are_upgraded():
+        assert len(project.kube.api.metadata(f"/apis/batch/v1/namespaces/{APART[0]}/jobs")) <= 1
+        return not old & {each.status["revision"] for each in both}
+
+    wait_for(are_upgraded, lambda: str([each.status for each in both]))
+    both[1].delete()
+    project.patch(source={"interval": "1h"}).wait_ready()
 
 
 def test_an_upgrade_keeps_projects_and_parses_nothing_again(release, project):

@@ -6,6 +6,7 @@
   "watchNamespaces" .Values.watch.namespaces
   "excludeNamespaces" .Values.watch.exclude
   "projectQuota" (mul .Values.store.projectQuotaMiB 1048576)
+  "maxUpgradeParses" .Values.maxUpgradeParses
   "gcsEndpoint" .Values.gcs.endpoint
   "workloadIdentityNamespaces" .Values.gcs.workloadIdentityNamespaces
   "logLevel" .Values.logLevel }}
