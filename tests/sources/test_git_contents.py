@@ -119,7 +119,7 @@ def test_download_past_the_limit_is_stopped_and_leaves_nothing(repo, from_git):
     repo.push({"noise": random.Random(0).randbytes(2 << 20)})
     reader = from_git(repo.url, bytes=1 << 20)
     reader.fails("SourceTooLarge")
-    assert [path.name for path in reader.cache.iterdir()] == ["lock"]
+    assert not list(reader.cache.iterdir())
 
 
 def test_few_objects_that_describe_a_billion_files_are_refused(repo, from_git):

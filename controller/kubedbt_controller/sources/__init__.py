@@ -19,7 +19,7 @@ def open_source(
     gcs_endpoint: str = "",
     limits: Limits = Limits(),  # noqa: B008 - frozen
 ) -> Source:
-    """`cache_dir` belongs to one project, and may be deleted between calls.
+    """`cache_dir` is one project's. Calls do not overlap, and it may be deleted between them.
 
     `ambient_identity` lends the controller's own Google identity to a source with no Secret.
     """

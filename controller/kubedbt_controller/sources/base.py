@@ -1,9 +1,7 @@
 """What every kind of source is, and the limits that all of them keep."""
 
-import fcntl
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -51,19 +49,10 @@ def too_large(limit: str) -> Permanent:
     )
 
 
-@contextmanager
-def locked(cache_dir: Path) -> Iterator[None]:
-    """A lost revision may be rebuilt while a new one is fetched; they take turns."""
-    cache_dir.mkdir(parents=True, exist_ok=True)
-    with (cache_dir / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
 def keep_only(folder: Path, wanted: Collection[Path]) -> None:
     """Drop from a folder of the cache what the last fetch had no use for."""
     for path in folder.glob("*"):
-        if path in wanted or path.name == "lock":
+        if path in wanted:
             continue
         if path.is_dir():
             shutil.rmtree(path)

@@ -21,7 +21,7 @@ from google.oauth2 import service_account
 
 from kubedbt_controller.errors import Permanent, Transient
 from kubedbt_controller.sources import unpack
-from kubedbt_controller.sources.base import Limits, Version, keep_only, locked
+from kubedbt_controller.sources.base import Limits, Version, keep_only
 from kubedbt_controller.sources.process import timed_out
 from kubedbt_controller.sources.tree import clean_name, new_tree
 
@@ -89,7 +89,8 @@ class GcsSource:
         self._name = self._name.lstrip("/")
 
     def resolve(self) -> Version:
-        with locked(self._cache), _translated(self._url):
+        self._cache.mkdir(parents=True, exist_ok=True)
+        with _translated(self._url):
             objects = self._list()
             if not objects:
                 raise Permanent(
@@ -111,7 +112,7 @@ class GcsSource:
 
     def fetch(self, version: Version, out: Path) -> None:
         digest, _, generation = version.id.partition("#")
-        with locked(self._cache), _translated(self._url):
+        with _translated(self._url):
             objects = []
             with suppress(exceptions.NotFound):
                 objects = self._list(int(generation) if generation else None)
@@ -171,7 +172,7 @@ class GcsSource:
     def _download(self, objects: list[_Object]) -> dict[_Object, Path]:
         """Only those that the cache lacks."""
         folder = self._cache / "objects"
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         files = {
             each: folder / hashlib.sha256(repr((self._bucket.name, each)).encode()).hexdigest()
             for each in objects

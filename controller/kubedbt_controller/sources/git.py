@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kubedbt_controller.errors import Failure, Permanent
 from kubedbt_controller.sources import lfs
-from kubedbt_controller.sources.base import Limits, Version, keep_only, locked, too_large
+from kubedbt_controller.sources.base import Limits, Version, keep_only, too_large
 from kubedbt_controller.sources.credentials import Credentials
 from kubedbt_controller.sources.remote import Remote
 from kubedbt_controller.sources.repository import Entry, Repository
@@ -44,7 +44,7 @@ class GitSource:
         return Version(commit, f"{name}@{label}" if name else label, browse_url)
 
     def fetch(self, version: Version, out: Path) -> None:
-        with locked(self._cache_dir), new_tree(self._cache_dir, self._limits) as tree:
+        with new_tree(self._cache_dir, self._limits) as tree:
             used: list[Path] = []
             self._add_commit(tree, self._remote, version.id, "", used)
             tree.write(out, self._path)
@@ -65,7 +65,7 @@ class GitSource:
             if commit := refs.commits.get(name):
                 return ref or refs.default_branch or "HEAD", commit
         if _HASH.fullmatch(ref):
-            with locked(self._cache_dir), repository.dropped_if_damaged():
+            with repository.dropped_if_damaged():
                 return "", repository.obtain(ref.lower())
         known = [
             name if ref.startswith("refs/") else name.split("/", 2)[2]

@@ -83,6 +83,7 @@ class Repository:
         remote = refs.discover(self.web, self.remote)[0] if http else self.remote
         with self._explained(), self._credentials.for_git(remote) as env:
             if not self.folder.exists():
+                self.folder.mkdir(parents=True)
                 kind = "sha256" if len(commit) == 64 else "sha1"
                 self._run("init", "--bare", "--template=", f"--object-format={kind}")
             fetch = ["fetch", "--quiet", "--no-tags", "--no-write-fetch-head", str(remote)]

@@ -175,5 +175,6 @@ class Tree:
 
 @contextmanager
 def new_tree(cache_dir: Path, limits: Limits) -> Iterator[Tree]:
+    cache_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=cache_dir) as spool:
         yield Tree(spool, limits)
