@@ -57,6 +57,12 @@ def test_a_listed_install_may_only_review_tokens_cluster_wide():
     assert (settings.watch_namespaces, settings.project_quota) == (["a", "b"], 4 << 30)
 
 
+@pytest.mark.parametrize("tag", ["v2", 20270104])
+def test_an_images_tag_may_be_a_date_or_a_hash_of_digits(tag):
+    (found,) = [each for each in render(image={"tag": tag}) if each["kind"] == "Deployment"]
+    assert found["spec"]["template"]["spec"]["containers"][0]["image"].endswith(f":{tag}")
+
+
 def test_a_pod_template_merges_by_name_and_cannot_make_a_pod_restart():
     base = {
         "name": "base",

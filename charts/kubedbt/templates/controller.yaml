@@ -1,5 +1,7 @@
 {{- $name := include "kubedbt.name" . }}
 {{- $metadata := include "kubedbt.metadata" (list . $name .Release.Namespace) }}
+{{- /* JSON spells a number out, where printf would make 2.0270104e+07 of the tag 20270104. */}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion | toJson | trimAll "\"" }}
 {{- $settings := dict
   "namespace" .Release.Namespace
   "service" $name
@@ -35,7 +37,7 @@ spec:
       priorityClassName: {{ quote .Values.priorityClassName }}
       containers:
         - name: controller
-          image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           env: {{ prepend .Values.env (dict "name" "KUBEDBT_SETTINGS" "value" (toJson $settings)) | toJson }}
           ports:
