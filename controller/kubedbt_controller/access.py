@@ -1,4 +1,4 @@
-"""Who calls the store, and what they may do there. See docs/architecture.md."""
+"""Who calls the store, and what they may do there. See docs/security.md."""
 
 import hashlib
 import time
