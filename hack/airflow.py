@@ -194,7 +194,8 @@ class DagRun:
         self.path = f"dags/{dag_id}/dagRuns/{quote(run_id)}"
 
     def select(self, columns: str, table: str = "task_instance") -> list[tuple[Any, ...]]:
-        sql = f"select {columns} from {table} where dag_id = %s and run_id = %s"
+        """The newest row last: Airflow 3.4 keeps one for each try of a task."""
+        sql = f"select {columns} from {table} where dag_id = %s and run_id = %s order by id"
         return self.airflow.database.query(sql, [self.dag_id, self.run_id])
 
     @property
