@@ -18,7 +18,7 @@ from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperato
 from airflow.providers.common.compat.sdk import BaseOperatorLink, XCom
 from airflow.sdk import Context
 
-from kubedbt import node_settings
+from kubedbt import node_settings, slot
 from kubedbt.api import api_of
 from kubedbt.failures import Retry, as_task_failure
 from kubedbt.laptop import LocalProject, Process
@@ -93,12 +93,14 @@ class RunnerOperator(KubernetesPodOperator):
         """Called once the pod has ended, and before its failure is raised."""
 
     def execute(self, context: Context) -> None:
+        slot.free_on_exit()
         with as_task_failure():
             if work := self.work(context):
                 self._follow(context, work, resumed=False)
 
     def resume_execution(self, next_method: str, next_kwargs: Any, context: Context) -> None:
         """The pod tells how it ended, whatever the trigger saw."""
+        slot.free_on_exit()
         with as_task_failure():
             if work := self.work(context):
                 self._follow(context, work, resumed=True, given_up=next_method == "__fail__")
