@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from airflow.sdk import Asset, BaseOperator
+from airflow.sdk import DAG, Asset, BaseOperator
 
 from kubedbt.assets import node_asset
 from kubedbt_core import naming
@@ -13,8 +13,8 @@ from kubedbt_core.plan import Kind
 class Translator(naming.Naming):
     """`task_id`, `group` and `label` come from `Naming`.
 
-    Their answers are cached, so they may depend only on the node, the translator's attributes and
-    the file that defines it.
+    Their answers and those of `stays_alone` are cached, so they may depend only on the node, the
+    translator's attributes and the file that defines it.
     """
 
     def asset(self, graph: Graph, node: Node) -> Asset | None:
@@ -28,6 +28,16 @@ class Translator(naming.Naming):
     def operator(self, node: Node, kind: Kind, **arguments: Any) -> BaseOperator | None:
         """Another operator to take a pod's place. Pass `arguments` on to it."""
         return None
+
+    def stays_alone(self, node: Node, kind: Kind) -> bool:
+        """Whether it is kept out of packs, where its own arguments or operator would be lost."""
+        if self.operator_args(node, kind):
+            return True
+        if type(self).operator is Translator.operator:
+            return False
+        dag = DAG("trial")
+        trial = {"task_id": kind, "dag": dag, "task_group": dag.task_group}
+        return self.operator(node, kind, **trial, outlets=[], doc_md=None) is not None
 
 
 class FolderTranslator(Translator, naming.ByFolder):

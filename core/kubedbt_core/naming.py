@@ -46,6 +46,10 @@ class Naming:
         """Within its group. The node is a test only when that test belongs to no one node."""
         return self.label(node) if node.resource_type == "test" else kind
 
+    def stays_alone(self, node: Node, kind: Kind) -> bool:
+        """Whether it keeps a task, and so an id, of its own where a pack would take it."""
+        return False
+
 
 class ByFolder(Naming):
     """The same, in a group for each folder: `models.marts.orders.run`."""

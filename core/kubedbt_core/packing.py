@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from kubedbt_core import dags
 from kubedbt_core.errors import KubedbtError
 from kubedbt_core.graph import Graph, Node
-from kubedbt_core.naming import folders_of, safe
-from kubedbt_core.plan import Options
+from kubedbt_core.naming import Naming, folders_of, safe
+from kubedbt_core.plan import Kind, Options
 from kubedbt_core.selection import nothing_selected, select
 from kubedbt_core.steps import Steps
 
 ALL_NODES = "all-nodes"
 
 
-def pods_of(graph: Graph, steps: Steps, options: Options) -> dict[str, str]:
+def pods_of(graph: Graph, steps: Steps, options: Options, naming: Naming) -> dict[str, str]:
     """For each step, its pod: a pack's id, or the key of the step that the pod is named after."""
     # A node shares a pod with its own tests at no cost, since what follows waits for both.
     units = {
@@ -36,7 +36,7 @@ def pods_of(graph: Graph, steps: Steps, options: Options) -> dict[str, str]:
     packable = {
         unit: pack
         for unit, pack in wanted.items()
-        if steps.by_key[unit].kind != "freshness" and not _stays_alone(subjects[unit], options)
+        if not _stays_alone(subjects[unit], steps.by_key[unit].kind, options, naming)
     }
     packs = _split(upstream, packable, None if options.pack == "auto" else wanted)
     together = options.tests == "build" or options.pack == "auto"
@@ -62,11 +62,12 @@ def _is_cheap(node: Node) -> bool:
     return node.resource_type in ("seed", "function") or node.materialized == "view"
 
 
-def _stays_alone(node: Node | None, options: Options) -> bool:
+def _stays_alone(node: Node | None, kind: Kind, options: Options, naming: Naming) -> bool:
     if node is None:
         return False
     pinned = node.unique_id in options.unpacked or node.attached_node in options.unpacked
-    return pinned or bool(node.operator_args)
+    has_settings = bool(node.operator_args) or naming.stays_alone(node, kind)
+    return kind == "freshness" or pinned or has_settings
 
 
 def _explicit(

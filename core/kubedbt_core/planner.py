@@ -17,11 +17,12 @@ def plan(graph: Graph, options: Options, naming: Naming | None = None) -> Plan:
     steps = steps_of(graph, select(graph, options), options)
     if not steps.by_key:
         raise nothing_selected(graph, options)
-    pods = pods_of(graph, steps, options)
+    naming = naming or Naming()
+    pods = pods_of(graph, steps, options, naming)
     members = defaultdict(list)
     for key in steps.upstream:
         members[pods[key]].append(key)
-    ids = _task_ids(graph, steps, list(members), naming or Naming())
+    ids = _task_ids(graph, steps, list(members), naming)
     task_of = {key: ids[pod] for key, pod in pods.items()}
     upstream = dags.reduced(contracted(steps.upstream, task_of))
     priority = dict.fromkeys(upstream, 1)

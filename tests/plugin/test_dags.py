@@ -34,6 +34,7 @@ class Own(Translator):
     def operator_args(self, node, kind):
         return {"pool": kind} if node.name == "orders" else SHARED
 own = DbtDag("own", **P, translator=Own())
+packed = DbtDag("packed", **P, select="+daily_revenue", pack="all", translator=Own())
 
 with DAG("groups"):
     first = DbtTaskGroup("first", **P, select="+daily_revenue", pack="all")
@@ -142,6 +143,13 @@ def test_a_translator_chooses_ids_groups_and_operators(shapes):
     assert (tasks["sales.run"]["class"], tasks["orders.test"]["pool"]) == ("EmptyOperator", "test")
     assert tasks["daily_revenue.run"]["pool"] == "default_pool"
     assert tasks["sales.run"]["outlets"][0].endswith("/analytics/sales")
+
+
+def test_a_node_with_a_translators_arguments_or_operator_leaves_its_pack(shapes):
+    tasks = shapes["packed"]["tasks"]
+    assert (tasks["sales.run"]["class"], tasks["orders.run"]["pool"]) == ("EmptyOperator", "run")
+    assert edges(shapes["packed"])["orders.run"] == ["all-nodes"]
+    assert emitted(tasks["all-nodes--2"]) == ["daily_revenue"]
 
 
 def test_edges_join_whole_groups_and_single_nodes(shapes):
