@@ -66,7 +66,7 @@ class Expansion:
         place: dict[str, Any] = {"dag": dag, "task_group": parent}
         shared: dict[str, Any] = {
             "weight_rule": "absolute",
-            # Runs of a backfill begin together, and would race to create schemas and to run hooks.
+            # Runs of a backfill begin together, and must decide one at a time whose turn it is.
             "max_active_tis_per_dag": 1,
             **operator_args,
             **place,

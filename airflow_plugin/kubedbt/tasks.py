@@ -7,13 +7,16 @@ and checks that the run fits what it finds.
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from airflow.exceptions import AirflowRescheduleException
 from airflow.providers.common.compat.sdk import AirflowFailException
 from airflow.sdk import BaseOperator, Context
 
+from kubedbt import turns
 from kubedbt.failures import Retry
+from kubedbt.laptop import LocalProject
 from kubedbt.layout import Layout
 from kubedbt.project import Publication
 from kubedbt.runner_operator import RunnerOperator, Work
@@ -29,6 +32,7 @@ from kubedbt_runner.shape import listed
 _PARSE_LAG = timedelta(minutes=10)
 _ACTIVE = ("scheduled", "queued", "running", "deferred", "restarting", "up_for_retry")
 _PARENT_PATIENCE = 120
+_TURN_PAUSE = timedelta(seconds=20)
 
 
 @dataclass(repr=False, eq=False)
@@ -95,8 +99,17 @@ class _GroupOperator(RunnerOperator):
 class DbtStartOperator(_GroupOperator):
     """Chooses the run's revision, parses it once for all the tasks, and runs on-run-start."""
 
+    # Airflow 3.1 keeps to the time of a reschedule only for a sensor.
+    reschedule = _is_sensor = True
+
+    @classmethod
+    def get_serialized_fields(cls) -> Any:
+        fields = super().get_serialized_fields()  # type: ignore[no-untyped-call]
+        return fields | {"reschedule", "_is_sensor"}
+
     def work(self, context: Context) -> Work | None:
         self.deferrable = False
+        self._wait_for_turn(context)
         present = {key for key, state in self.states(context).items() if state != "removed"}
         named = self.named_publication(context)
         first = named or self.publication_at_start(context)
@@ -119,6 +132,15 @@ class DbtStartOperator(_GroupOperator):
             "Once Airflow has parsed the DAG again, start a new run, "
             "or clear this one onto the DAG's newest version."
         )
+
+    def _wait_for_turn(self, context: Context) -> None:
+        # On a laptop no scheduler ends a run that was interrupted.
+        if self.max_active_tis_per_dag != 1 or isinstance(self.settings.source, LocalProject):
+            return
+        starts = (each for each in self.dag.tasks if isinstance(each, DbtStartOperator))
+        if ahead := turns.run_ahead(context["ti"], [each.group.prefix for each in starts]):
+            self.log.info("Waiting for run %s, which builds the same tables.", ahead)
+            raise AirflowRescheduleException(datetime.now(UTC) + _TURN_PAUSE)
 
     def _begin(self, context: Context, publication: Publication, layout: Layout) -> Work | None:
         if not layout.is_whole:

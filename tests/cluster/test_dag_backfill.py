@@ -1,7 +1,6 @@
 """A backfill of a microbatch model: two runs at once on an empty database, and a batch that fails."""
 
 from datetime import datetime
-from itertools import pairwise
 
 import pytest
 
@@ -63,9 +62,11 @@ def test_each_run_builds_its_interval_and_a_retry_only_the_failed_batch(shop, tr
     assert failed_from < built[3] < failed_at < retried_at < built[4]
 
 
-@pytest.mark.parametrize("task_id", ["start", "daily.run", "end"])
-def test_no_task_runs_in_two_runs_at_once(tries, task_id):
-    assert all(first[1] <= second[0] for first, second in pairwise(sorted(tries[task_id])))
+def test_the_later_run_waits_for_its_turn_and_uses_no_try_for_that(airflow, tries):
+    first, second = airflow.runs("backfill")
+    (_, first_ended), (_, second_begun) = tries["end"][0], *tries["start"][1:]
+    assert first_ended < second_begun
+    assert 1 <= second.log("start").count(f"Waiting for run {first.run_id}") <= 5
 
 
 def test_a_backfill_with_no_intervals_fails_where_it_would_build_other_dates(shop, airflow, tries):
