@@ -93,10 +93,9 @@ class Bench:
             if contender == "watcher":  # Its sensors defer.
                 self._airflow.start(["triggerer"])
             repeats = 3 if contender in ("build", "all") and not QUICK else 1
-            self.record(
-                f"run {contender} {RUN}",
-                measures.whole_run(self._airflow, subject, contender, repeats),
-            )
+            walls, cpus = measures.whole_run(self._airflow, subject, contender, repeats)
+            self.record(f"run {contender} {RUN}", walls)
+            self.record(f"CPU of run {contender} {RUN}", cpus)
             built = subject.ours.database.tables()
             if built != (tables := tables or built) or len(built) != RUN + 1:
                 raise SetupError(f"{contender} built other tables than `dbt build`.")

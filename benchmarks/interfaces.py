@@ -62,12 +62,12 @@ def syncs(kind: str, project: Project, push: Callable[[Files], object], source: 
 def tasks(stage: Stage, project: Project) -> None:
     airflow = stage.airflow.start()
     airflow.add_dag("timed", _DAG.format(ref=project.ref))
-    airflow.database.query("update slot_pool set slots = 0")
+    stage.allow_tasks(0)
     dag_run = airflow.trigger("timed")
     airflow.database.query(
         "update task_instance set state = 'success' where task_id not in ('start', 'end', 'docs')"
     )
-    airflow.database.query("update slot_pool set slots = 1")
+    stage.allow_tasks(1)
     dag_run.wait(1800).expect_success()
     durations = dict(dag_run.select("task_id, duration"))
     for task_id in ("start", "end"):

@@ -72,17 +72,27 @@ def wait_for_last_tasks(dag_run: DagRun) -> None:
     wait_for(lambda: not {"queued", "running"} & set(dag_run.states.values()), "the tasks", 600, 2)
 
 
-def whole_run(airflow: Airflow, subject: Subject, contender: str, repeats: int) -> list[float]:
+def whole_run(
+    airflow: Airflow, subject: Subject, contender: str, repeats: int
+) -> tuple[list[float], list[float]]:
+    """Airflow's durations of the runs, and the CPU time of the whole machine in each."""
     dag_id, source = subject.dag(contender)
     airflow.add_dag(dag_id, source)
-    samples = []
+    walls, cpus = [], []
     for _ in range(repeats):
         _empty(subject)
+        before = _busy_seconds()
         dag_run: DagRun = airflow.trigger(dag_id).wait(4 * 3600).expect_success()
-        samples.append(
+        cpus.append(_busy_seconds() - before)
+        walls.append(
             float(dag_run.select("extract(epoch from end_date - start_date)", "dag_run")[0][0])
         )
-    return samples
+    return walls, cpus
+
+
+def _busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return float(times.user + times.nice + times.system + times.irq + times.softirq)
 
 
 @contextmanager

@@ -41,7 +41,8 @@ def imports(airflow: Airflow, subject: Subject) -> Figures:
     yield "tasks", found["tasks"]
 
 
-def first_tasks(airflow: Airflow, subject: Subject) -> Figures:
+def first_tasks(stage: Stage, subject: Subject) -> Figures:
+    airflow = stage.airflow.start()
     dag_id, source = subject.dag("ours")
     # A new API server takes seconds over its first task, which must not be `start`.
     airflow.add_dag(dag_id + "_first", _FIRST.format(dag_id + "_first"))
@@ -55,13 +56,13 @@ def first_tasks(airflow: Airflow, subject: Subject) -> Figures:
         measures.first_models(run, 4)
     yield "`start`'s peak memory, MiB", max(peaks)
     yield "`start`, s", dict(run.select("task_id, duration"))["start"]
-    _set_slots(airflow, 0)  # The scheduler goes on deciding, and no task starts.
+    stage.allow_tasks(0)
     measures.wait_for_last_tasks(run)
     yield from loops(run, "with the setup")
     plain = f"{dag_id}_plain"
     airflow.add_dag(plain, source.replace(dag_id, plain) + _NO_SETUP)
     yield from loops(airflow.trigger(plain), "with none")
-    _set_slots(airflow, 128)
+    stage.allow_tasks(128)
 
 
 def loops(run: DagRun, label: str) -> Figures:
@@ -90,10 +91,6 @@ def loops(run: DagRun, label: str) -> Figures:
     airflow.call("PATCH", f"dags/{run.dag_id}", {"is_paused": True})
 
 
-def _set_slots(airflow: Airflow, slots: int) -> None:
-    airflow.database.query("update slot_pool set slots = %s", [slots])
-
-
 def measure(stage: Stage, models: int) -> Figures:
     ours = stage.project(f"scale-{models}", project.files(models))
     began = time.monotonic()
@@ -103,7 +100,7 @@ def measure(stage: Stage, models: int) -> Figures:
     yield "the parse Job's peak memory, MiB", max(peaks)
     subject = Subject(models, ours, stage.home)
     yield from imports(stage.airflow, subject)
-    yield from first_tasks(stage.airflow.start(), subject)
+    yield from first_tasks(stage, subject)
     ours.delete()
 
 

@@ -32,6 +32,10 @@ class Stage:
         self.airflow = Airflow(self.home, venv, database, kubeconfig, settings)
         stack.callback(self.airflow.stop)
 
+    def allow_tasks(self, count: int) -> None:
+        """With none, the scheduler goes on deciding, and no task starts."""
+        self.airflow.database.query("update slot_pool set slots = %s", [count])
+
     def project(self, name: str, files: Files) -> Project:
         """Pushed, and not yet applied."""
         repo = self.git.create(name)
