@@ -1,6 +1,7 @@
 """Imports the pod operator once in Airflow's long-lived processes, and not in each of their forks.
 
 The DAG processor forks for every parse, and a scheduler with the LocalExecutor for every task.
+A Celery worker loads no plugin before it forks, so docs/quickstart.md has it import `kubedbt.dag`.
 """
 
 from airflow.listeners import hookimpl

@@ -1,12 +1,13 @@
 """Every Airflow process loads every plugin, a worker once for each task."""
 
 import json
+import re
 import sys
 
 import pytest
 
 from hack.airflow import environment
-from hack.system import run
+from hack.system import ROOT, run
 
 LOAD = """
 import json, sys
@@ -39,3 +40,12 @@ def test_loading_the_plugin_imports_nothing_else(last_line):
 @pytest.mark.parametrize(("starting", "loaded"), [(SCHEDULER, "True"), (TASK, "False")])
 def test_only_a_long_lived_process_imports_the_operator_ahead(last_line, starting, loaded):
     assert last_line(f"{starting}\nimport sys; print('kubedbt.dag' in sys.modules)") == loaded
+
+
+def test_what_a_celery_worker_is_told_to_import_leaves_a_task_nothing_to_import(last_line):
+    (setting,) = re.findall("CELERY_CONFIG='(.*)'", (ROOT / "docs/quickstart.md").read_text())
+    worker = f"import sys, {', '.join(json.loads(setting)['imports'])}; before = set(sys.modules)"
+    assert (
+        last_line(f"{worker}; from kubedbt import DbtDag; print(set(sys.modules) - before)")
+        == "set()"
+    )
