@@ -71,6 +71,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     selectors: dict[str, Any] = {}  # the definitions of selectors.yml
     default_selector: str = ""
     indirect_selection: str = "eager"
+    excluded_types: tuple[str, ...] = ()  # by DBT_EXCLUDE_RESOURCE_TYPES or DBT_RESOURCE_TYPES
 
     @property
     def dbt_release(self) -> tuple[int, ...]:

@@ -110,6 +110,7 @@ def to_graph(manifest_json: bytes, info: Mapping[str, Any] | None = None) -> Gra
         selectors={name: each["definition"] for name, each in selectors.items()},
         default_selector=next((name for name in selectors if selectors[name].get("default")), ""),
         indirect_selection=(info or {}).get("indirect_selection", "eager"),
+        excluded_types=tuple((info or {}).get("excluded_types", ())),
     )
 
 

@@ -38,7 +38,8 @@ def select(graph: Graph, options: Options) -> set[str]:
         everything = _Found(set(graph.nodes), set(graph.nodes))
         included = resolver.words(options.select) if options.select else everything
         found = resolver.combine(set.difference, [included, resolver.words(options.exclude)])
-    return {each for each in found.chosen if graph.nodes[each].resource_type not in _UNLISTED}
+    unlisted = (*_UNLISTED, *graph.excluded_types)
+    return {each for each in found.chosen if graph.nodes[each].resource_type not in unlisted}
 
 
 def nothing_selected(graph: Graph, options: Options) -> KubedbtError:

@@ -29,24 +29,26 @@ def parse(space: Workspace) -> None:
     from kubedbt_runner import packages
 
     _while_dbt_loads(lambda: space.download(packages=False))
-    from dbt.adapters.factory import FACTORY
-    from dbt.flags import get_flags
+    from dbt.task.build import BuildTask
 
     installed = None if space.is_local else packages.install(space)
+    # As `dbt build` parses, since a ref may hang on flags.WHICH, and with nothing run.
+    BuildTask.run, BuildTask.interpret_results = lambda task: task, lambda *_: True
     try:
-        manifest = invocation.invoke(space, ["parse", "--no-write-json"]).result
+        task = invocation.invoke(space, ["build", "--no-write-json"]).result
     except Failure as failure:  # A parse reaches nothing outside, so it fails the same way again.
         raise Failure(str(failure)) from None
     from dbt.compilation import Linker
 
+    manifest = task.manifest
     try:
         Linker().link_graph(manifest)
     except RuntimeError as cycle:
         raise Failure(str(cycle)) from None
-    (adapter,) = FACTORY.adapters.values()
     info = {
-        "warehouse": invocation.warehouse(adapter.config),
-        "indirect_selection": str(get_flags().INDIRECT_SELECTION).lower(),
+        "warehouse": invocation.warehouse(task.config),
+        "indirect_selection": str(task.args.INDIRECT_SELECTION).lower(),
+        "excluded_types": sorted(task.ALL_RESOURCE_VALUES.difference(task.resource_types())),
         "edges": shape.edges(manifest),
     }
     files = {

@@ -17,13 +17,15 @@ MASK = "***"
 _SHORTEST_SECRET = 5
 # Kubernetes keeps 4 KiB of a termination message.
 _OUTCOME_BYTES = 3900
-# What a node is called and where it lives is public, even where a Secret holds the same word.
+# What a node is called, where it lives and what selects it is public, even where a Secret holds
+# the same word.
 _PUBLIC_KEYS = frozenset(
     {
         *("unique_id", "name", "fqn", "package_name", "resource_type", "source_name", "status"),
         *("path", "original_file_path", "patch_path", "file", "depends_on", "attached_node"),
         *("database", "schema", "alias", "identifier", "materialized", "relations", "warehouse"),
         *("adapter_type", "project_name", "dbt_schema_version", "parent_map", "child_map"),
+        *("tags", "group", "access", "selectors", "version", "latest_version", "column_name"),
     }
 )
 
