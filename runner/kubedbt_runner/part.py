@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
@@ -94,6 +94,22 @@ def _inline_in_turn() -> None:
     Compiler._recursively_prepend_ctes = in_turn
 
 
+def _add_catalogs(config: Any) -> None:
+    """dbt 1.11 gives the adapter those of catalogs.yml only when it parses."""
+    import click
+
+    catalogs = click.get_current_context().obj.get("catalogs")
+    if not catalogs or invocation.release() >= (1, 12):
+        return
+    from dbt.adapters.catalogs import DbtCatalogIntegrationAlreadyExistsError
+    from dbt.adapters.factory import get_adapter
+    from dbt.config.catalogs import get_active_write_integration
+
+    for catalog in catalogs:
+        with suppress(DbtCatalogIntegrationAlreadyExistsError):
+            get_adapter(config).add_catalog_integration(get_active_write_integration(catalog))
+
+
 def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:
     import networkx
     from dbt import selected_resources
@@ -104,7 +120,10 @@ def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:
         def compile_manifest(self) -> None:
             self.config.load_dependencies()  # or the first node would, and validate them
             on_loaded()
+            _add_catalogs(self.config)
             part.task = self
+            if not isinstance(self.manifest.flat_graph, jinja_graph.LazyGraph):
+                super().defer_to_manifest()
             if part.on_parsed:
                 part.on_parsed(self)
             if missing := set(part.nodes) - shape.members(self.manifest).keys():
@@ -117,11 +136,14 @@ def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:
             graph.add_edges_from(edge for edge in edges if edge[0] in graph)
             self.graph = Graph(graph)
 
+        def defer_to_manifest(self) -> None:
+            """Done before the parse is cut, since it makes `graph` anew from the nodes at hand."""
+
         def get_graph_queue(self) -> Any:
             selected_resources.set_selected_resources(part.selected)
             self.batch_map = {
                 each.node.unique_id: each.batch_results
-                for each in results_of(part.unfinished, self.manifest)
+                for each in results_of(part.unfinished, self)
                 if _can_resume(each, self.args.full_refresh)
             }
             return GraphQueue(self.graph.graph.copy(), self.manifest, set(part.nodes))
@@ -131,7 +153,7 @@ def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:
                 super().create_schemas(adapter, schemas)
 
         def populate_adapter_cache(self, adapter: Any, *arguments: Any) -> None:
-            # dbt lists a schema when it is first asked about, which is safe in one thread only.
+            # To list a schema late is safe only while no other thread changes it.
             nodes = map(shape.members(self.manifest).__getitem__, part.nodes)
             readers = [
                 node for node in nodes if node.is_relational or node.resource_type == "unit_test"
@@ -139,7 +161,9 @@ def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:
             if part.executes and len(readers) > 1:
                 super().populate_adapter_cache(adapter, *arguments)
             elif part.executes and readers and readers[0].is_relational:
-                shortcuts.list_own_relations(adapter, readers[0])
+                shortcuts.list_on_demand(adapter, readers[0])
+            else:
+                shortcuts.list_on_demand(adapter)
 
         def safe_run_hooks(self, adapter: Any, kind: Any, context: Any) -> Any:
             if kind not in part.hooks or not self.get_hooks_by_type(kind):
@@ -147,7 +171,7 @@ def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:
             return super().safe_run_hooks(adapter, kind, context)
 
         def execute_nodes(self) -> Any:
-            self.node_results += results_of(part.earlier, self.manifest)
+            self.node_results += results_of(part.earlier, self)
             failed_start = part.hooks and any(
                 each.thread_id == "main" and each.status == "error" for each in self.node_results
             )

@@ -37,7 +37,7 @@ class Report:
         run_operation = RunOperationTask._run_unsafe
 
         def on_exception(runner: Any, error: Exception, context: Any) -> Any:
-            self._errors.setdefault(runner.node.unique_id, error)
+            self._errors.setdefault(runner.node.unique_id, _unwrapped(runner.node, error))
             return handle_exception(runner, error, context)
 
         def on_call(task: Any, runner: Any) -> Any:
@@ -169,13 +169,17 @@ def kept_result(record: Record) -> Result:
     return result
 
 
-def results_of(records: Iterable[Record], manifest: Any) -> list[Any]:
+def results_of(records: Iterable[Record], task: Any) -> list[Any]:
     """As on-run-end would see them had this process built them."""
     from dbt.artifacts.schemas.run import RunResult, RunResultOutput
+    from dbt.parser.unit_tests import UnitTestManifestLoader
 
-    nodes, results = shape.members(manifest), []
+    nodes, results = shape.members(task.manifest), []
     for record in records:
         stored, node = RunResultOutput.from_dict(record), nodes[record["unique_id"]]
+        if stored.compiled and node.resource_type == "unit_test":  # dbt makes a node to run one.
+            loader = UnitTestManifestLoader(task.manifest, task.config, {node.unique_id})
+            node = loader.load().nodes[node.unique_id]
         if stored.compiled and hasattr(node, "compiled_code"):
             node.compiled, node.compiled_code = True, stored.compiled_code
         for step in stored.timing:  # dbt keeps these with no zone, and writes them with one.
@@ -185,6 +189,15 @@ def results_of(records: Iterable[Record], manifest: Any) -> list[Any]:
         names = RunResult.__dataclass_fields__.keys() & vars(stored).keys()
         results.append(RunResult(node=node, **{name: getattr(stored, name) for name in names}))
     return results
+
+
+def _unwrapped(node: Any, error: BaseException) -> BaseException:
+    """dbt raises one plain error for whatever stops a unit test's query."""
+    from dbt_common.exceptions import DbtRuntimeError
+
+    inner = error.__context__
+    is_wrapped = node.resource_type == "unit_test" and type(error) is DbtRuntimeError
+    return inner if is_wrapped and isinstance(inner, DbtRuntimeError) else error
 
 
 def _is_bad_sql(error: BaseException) -> bool:

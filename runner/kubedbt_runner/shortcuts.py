@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -37,43 +38,57 @@ def name_callers_quickly() -> None:
     behavior_flags.BehaviorFlagRendered._default_source = staticmethod(caller)
 
 
-def list_own_relations(adapter: Any, node: Any) -> None:
-    """To find one table dbt makes an object of each in its schema, at half a millisecond apiece.
+def list_on_demand(adapter: Any, node: Any = None) -> None:
+    """In place of dbt's listing of every schema before its first node.
 
-    A node asks for its own, and for scratch ones named after it, so only those are kept. Any other
+    To find one table dbt makes an object of each in its schema, at half a millisecond apiece.
+    `node` asks for its own, and for scratch ones named after it, so only those are kept. Any other
     question about that schema has it listed again, in full.
     """
-    # A microbatch model's batches run in several threads.
-    if adapter.type() not in _LISTING_ADAPTERS or node.config.get("batch_size"):
-        return
-    prefix = node.identifier.lower()
-    get_relation, list_relations = adapter.get_relation, adapter.list_relations
-    read_result = adapter.connections.get_result_from_cursor
-    narrowed: set[tuple[str, str]] = set()
-    is_own = False
-
-    def get(database: str, schema: str, identifier: str) -> Any:
-        nonlocal is_own
-        is_own = str(identifier).lower().startswith(prefix)
-        try:
-            return get_relation(database, schema, identifier)
-        finally:
-            is_own = False
+    list_relations, lock, thread = adapter.list_relations, threading.RLock(), _Thread()
+    is_narrow: dict[tuple[str, str], bool] = {}
 
     def list_(database: str, schema: str) -> Any:
         key = (str(database).lower(), str(schema).lower())
-        if is_own and (database, schema) not in adapter.cache:
-            narrowed.add(key)
-        elif not is_own and key in narrowed:
-            narrowed.remove(key)
+        with lock:
+            # dbt also takes a schema for listed once it has built or renamed one relation in it.
+            is_listed = key in is_narrow and (database, schema) in adapter.cache
+            if is_listed and (thread.wants_own or not is_narrow[key]):
+                return list_relations(database, schema)
             adapter.cache.drop_schema(database, schema)
-        return list_relations(database, schema)
+            is_narrow[key] = thread.wants_own
+            connection = adapter.connections.get_if_exists()
+            is_first_query = connection and connection.state != "open"
+            relations = list_relations(database, schema)
+            if is_first_query and adapter.type() == "postgres":
+                # Or the node's transaction would have begun, too early for a SET TRANSACTION.
+                connection.handle.commit()
+            return relations
+
+    adapter.list_relations = list_
+    # A microbatch model's batches run in several threads.
+    if node and adapter.type() in _LISTING_ADAPTERS and not node.config.get("batch_size"):
+        _narrow(adapter, node.identifier.lower(), thread)
+
+
+class _Thread(threading.local):
+    wants_own = False
+
+
+def _narrow(adapter: Any, prefix: str, thread: _Thread) -> None:
+    get_relation, read_result = adapter.get_relation, adapter.connections.get_result_from_cursor
+
+    def get(database: str, schema: str, identifier: str) -> Any:
+        thread.wants_own = str(identifier).lower().startswith(prefix)
+        try:
+            return get_relation(database, schema, identifier)
+        finally:
+            thread.wants_own = False
 
     def read(cursor: Any, *arguments: Any) -> Any:
-        if is_own and tuple(each[0] for each in cursor.description or ()) == _LISTING:
+        if thread.wants_own and tuple(each[0] for each in cursor.description or ()) == _LISTING:
             rows = [row for row in cursor.fetchall() if row[1].lower().startswith(prefix)]
             cursor = SimpleNamespace(description=cursor.description, fetchall=lambda: rows)
         return read_result(cursor, *arguments)
 
-    adapter.get_relation, adapter.list_relations = get, list_
-    adapter.connections.get_result_from_cursor = read
+    adapter.get_relation, adapter.connections.get_result_from_cursor = get, read

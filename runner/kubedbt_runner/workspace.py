@@ -93,7 +93,8 @@ class Workspace:
         )
         # Models test `target.name`, so it stays what it was when the graph was parsed.
         own: dict[str, Any] = known.get(name) or {}
-        target = self.target or str(own.get("target", "prod"))
+        from_env = os.environ.get("DBT_ENGINE_TARGET") or os.environ.get("DBT_TARGET")
+        target = self.target or from_env or str(own.get("target", "prod"))
         chosen = self.private.get("profile") or profiles.placeholder()
         if "{" in target:
             target = _rendered(target)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hack import envs
 from hack.gitserver import write_files
 from kubedbt_runner import archives, layout
 from tests.support.pods import Project
@@ -162,3 +163,64 @@ def test_threads_that_inline_one_ephemeral_model_compile_it_once(project, postgr
     assert pod.log.count("Compiling b") == 1
     codes = [each["compiled_code"] for each in pod.results.values()]
     assert [code.count("__dbt__cte__a as") for code in codes] == [1, 1]
+
+
+def test_the_graph_is_the_one_that_dbt_build_sees(project, postgres):
+    files = {
+        "models/b.sql": "{{ config(tags=['production']) }} select 1 as id"
+        " {% if flags.WHICH == 'build' %} from {{ ref('a') }} {% endif %}",
+        "models/b.yml": "unit_tests: [{name: u, model: b, given: [], expect: {rows: []}}]",
+        "selectors.yml": "selectors: [{name: all, definition: '+tag:production'}]",
+    }
+    project.settings["secret_env"] = ["STAGE"]
+    private = {"env": {"DBT_EXCLUDE_RESOURCE_TYPES": "unit_test", "STAGE": "production"}}
+    project.upload(SHOP | files, postgres.output()).parse(private)
+    assert not postgres.query("select from pg_namespace where nspname = 'analytics'")
+    assert project.graph.nodes["model.shop.b"].tags == ("production",)
+    run = project.run(private, selector="all")
+    assert {task.id: task.upstream for task in run.plan.tasks.values()} == {
+        "a.run": (),
+        "b.run": ("a.run",),
+    }
+    run.start().expect_ok()
+
+
+def test_the_environment_chooses_the_target_and_the_state_to_defer_to(project, postgres):
+    postgres.query("create schema live; create table live.a as select 7 as id")
+    b = "select id, '{{ target.name }}', {{ graph.nodes | length if execute }} as nodes"
+    files = {"models/b.sql": b + " from {{ ref('a') }}", "models/c.sql": "select 1"}
+    project.upload(SHOP | files)
+    project.parse({"profile": postgres.output("live")})
+    state = project.folder / "state"
+    manifest = gzip.decompress((project.revision / layout.MANIFEST).read_bytes())
+    write_files(state, {"manifest.json": manifest})
+    env = {"DBT_TARGET": "ci", "DBT_DEFER": "true", "DBT_STATE": str(state)}
+    project.run({"env": env, "profile": postgres.output()}, select="b").all().expect_ok()
+    assert postgres.tables() == {"b": [(7, "ci", 3)]}
+
+
+def test_bad_sql_in_a_unit_test_comes_first_and_is_not_retried(project, postgres):
+    files = {
+        "models/a.sql": "select missing",
+        "models/a.yml": "unit_tests: [{name: u, model: a, given: [], expect: {rows: []}}]",
+    }
+    pod = project.upload(SHOP | files, postgres.output()).parse().run(pack="all").task("all-nodes")
+    first = 'unit_test.shop.a.u (models/a.yml): column "missing" does not exist'
+    assert (pod.message.splitlines()[0], pod.outcome["retry"]) == (first, False)
+
+
+def test_a_task_has_the_catalogs_of_catalogs_yml(tmp_path, postgres):
+    """Postgres's adapter takes no catalogs. Trino's does, and this node ends before it connects."""
+    files = {
+        "dbt_project.yml": SHOP["dbt_project.yml"],
+        "catalogs.yml": "catalogs: [{name: lake, active_write_integration: own, write_integrations:"
+        " [{name: own, catalog_type: trino, external_volume: bucket}]}]",
+        "tests/t.sql": "{{ config(catalog_name='lake') }} {% if execute %} {{ exceptions"
+        ".raise_compiler_error(adapter.build_catalog_relation(config.model).external_volume) }}"
+        " {% endif %}",
+    }
+    where = {"host": postgres.host, "port": postgres.port, "database": "d", "schema": "s"}
+    project = Project(tmp_path, envs.adapters() / "bin/dbt")
+    run = project.upload(files, {"type": "trino", "user": "u", **where}).parse().run()
+    run.start().expect_ok()
+    assert run.task("test--t").message == "test.shop.t (tests/t.sql): bucket"

@@ -17,3 +17,21 @@ def test_a_node_sees_its_own_table_and_then_the_rest_of_its_schema(tmp_path, dbt
     run.start().expect_ok()
     run.task("orders.run").expect_ok()
     assert postgres.tables()["orders"] == [(0, True), (1, True)]
+
+
+def test_a_late_listing_begins_no_transaction_and_misses_no_table(tmp_path, dbt, postgres):
+    postgres.query("create schema raw; create table raw.other (); create table raw.old ()")
+    hook = """{% macro rename_and_look() %}{% if execute %}
+        {% set old = api.Relation.create(this.database, 'raw', 'old', type='table') %}
+        {% do adapter.rename_relation(old, old.replace_path(identifier='new')) %}
+        update {{ this }} set seen = {{ adapter.get_relation(this.database, 'raw', 'other') != none }}
+    {% endif %}{% endmacro %}"""
+    model = """{{ config(
+        materialized='table',
+        pre_hook='set transaction isolation level repeatable read',
+        post_hook='{{ rename_and_look() }}',
+    ) }} select current_setting('transaction_isolation'), current_user::text, false as seen"""
+    files = FILES | {"macros/hook.sql": hook, "models/orders.sql": model}
+    project = Project(tmp_path, dbt).upload(files, postgres.output(role="postgres"))
+    project.parse().run().all().expect_ok()
+    assert postgres.tables()["orders"] == [("repeatable read", "postgres", True)]

@@ -11,6 +11,7 @@
     ('notes', '{{ seen | sort | join(",") }}')
   {% for result in results if result.node.resource_type != 'exposure' %}
     , ('end', '{{ result.node.unique_id }} {{ result.status }} {{ result.failures }}')
+    , ('node', '{{ result.node.alias }} {{ result.node.config.materialized }}')
     {% if result.timing %}, ('zone', '{{ result.timing[0].started_at.tzinfo }}'){% endif %}
   {% endfor %}
 {% endmacro %}
