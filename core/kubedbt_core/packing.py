@@ -80,6 +80,10 @@ def _explicit(
     wanted: dict[str, str] = {}
     texts = {}
     for text in selectors:
+        if text in ("auto", "all"):
+            raise KubedbtError(
+                f'pack takes "{text}" alone, or selectors. For a node, write fqn:{text}.'
+            )
         options = Options(select=(text,), indirect_selection="cautious")
         if not (selected := select(graph, options)):
             raise KubedbtError(f"A pack is empty. {nothing_selected(graph, options)}")
@@ -107,7 +111,8 @@ def _split(
 
     A unit's stage goes up wherever a path into it changes pack, so a path that comes back to a
     pack arrives at a later stage. `whole` are packs known to have no such path but through their
-    own unpackable units, so that only those paths count.
+    own unpackable units, so that only those paths count. Their parts are numbered in order. The
+    others' are named by stage, which only a unit's ancestors can change.
     """
     stages: dict[str, int] = {}
     for unit in dags.ordered(upstream):
@@ -117,9 +122,9 @@ def _split(
     used = defaultdict(set)
     for unit, pack in packable.items():
         used[pack].add(stages[unit])
-    names = {
-        (pack, stage): f"{pack}--{number}" if number > 1 else pack
-        for pack, all_stages in used.items()
-        for number, stage in enumerate(sorted(all_stages), 1)
-    }
+    names = {}
+    for pack, all_stages in used.items():
+        for rank, stage in enumerate(sorted(all_stages)):
+            before = stage if whole is None else rank
+            names[pack, stage] = f"{pack}--{before + 1}" if before else pack
     return {unit: names[pack, stages[unit]] for unit, pack in packable.items()}

@@ -27,13 +27,20 @@ def test_auto_packs_cheap_nodes_by_folder_and_leaves_tables_alone(tasks):
     assert members(tasks(select="core", tests="none", pack="auto")) == {
         "pack-models-core": {"a", "b", "after_b"},
         "c.run": {"c"},
-        "pack-models-core--2": {"after_both"},
+        "pack-models-core--3": {"after_both"},
     }
 
 
-def test_auto_ids_do_not_depend_on_unrelated_nodes(tasks):
-    few = members(tasks(select="core", tests="none", pack="auto"))
-    assert few.items() <= members(tasks(tests="none", pack="auto")).items()
+def test_a_nodes_auto_pack_depends_on_its_ancestors_alone(tasks):
+    def task_of(**options):
+        found = tasks(tests="none", sources="none", pack="auto", **options)
+        return {node: task.id for task in found.values() for node in task.nodes}
+
+    whole = task_of()
+    for name in ("a", "after_b", "after_both"):
+        assert task_of(select=f"+{name}").items() <= whole.items()
+    # Named by its depth, and not by how many packs its folder has before it.
+    assert task_of(select="c after_both")["model.shop.after_both"] == "pack-models-core--2"
 
 
 def test_all_is_one_pod_but_for_own_settings_and_freshness(tasks):
@@ -54,10 +61,11 @@ def test_a_node_that_another_task_depends_on_splits_its_pack(tasks):
     ("pack", "message"),
     [
         ("a after_b", 'pack "a after_b" -> model.shop.b -> pack "a after_b"'),
+        ("auto", 'pack takes "auto" alone'),
         ("tag:finanse", 'Did you mean "tag:finance"'),
     ],
 )
-def test_a_pack_that_is_a_cycle_or_empty_is_refused(tasks, pack, message):
+def test_a_pack_that_is_a_cycle_or_empty_or_mixed_is_refused(tasks, pack, message):
     with pytest.raises(KubedbtError) as error:
-        tasks(pack=[pack])
+        tasks(pack=[pack, "c"])
     assert message in str(error.value)
