@@ -29,8 +29,11 @@ def parse(space: Workspace) -> None:
     from kubedbt_runner import packages
 
     _while_dbt_loads(lambda: space.download(packages=False))
+    from dbt.config.selectors import SelectorDict
     from dbt.task.build import BuildTask
 
+    # As they are written, and as dbt selects. Its copy for the manifest loses keys.
+    SelectorDict.parse_from_selectors_list = lambda found: {each["name"]: each for each in found}
     installed = None if space.is_local else packages.install(space)
     # As `dbt build` parses, since a ref may hang on flags.WHICH, and with nothing run.
     BuildTask.run, BuildTask.interpret_results = lambda task: task, lambda *_: True
@@ -41,6 +44,7 @@ def parse(space: Workspace) -> None:
     from dbt.compilation import Linker
 
     manifest = task.manifest
+    manifest.selectors = task.config.manifest_selectors  # dbt's parse cache keeps old ones.
     try:
         Linker().link_graph(manifest)
     except RuntimeError as cycle:

@@ -59,6 +59,9 @@ def invoke(space: Workspace, words: list[str], manifest: Any = None, last: Any =
         _pin(space.request["run"])
     if space.request.get("backfill") and release() >= (1, 9):
         _refuse_latest_batches()
+    has_own_window = any(word.startswith("--event-time") for word in space.private.get("args", ()))
+    if "event_time_start" in space.request and not has_own_window and release() >= (1, 9):
+        _refresh_from_begin()
     answer = dbtRunner(manifest=manifest).invoke([*words, *space.arguments(), *target, *last])
     error = answer.exception
     if isinstance(error, (Failure, KeyboardInterrupt)):
@@ -110,6 +113,25 @@ def _pin(run: Run) -> None:
 
     requires.reset_invocation_id = set_id
     requires.initialize_from_flags = set_start
+
+
+def _refresh_from_begin() -> None:
+    """Or a full refresh would replace a microbatch model's history by the run's interval.
+
+    The model's own config can ask for one, and so can DBT_FULL_REFRESH.
+    """
+    from dbt.flags import get_flags
+    from dbt.materializations.incremental.microbatch import MicrobatchBuilder
+
+    initialize = MicrobatchBuilder.__init__
+
+    def without_interval(builder: Any, model: Any, **settings: Any) -> None:
+        own = model.config.full_refresh
+        if getattr(get_flags(), "FULL_REFRESH", False) if own is None else own:
+            settings.update(event_time_start=None, event_time_end=None)
+        initialize(builder, model, **settings)
+
+    MicrobatchBuilder.__init__ = without_interval
 
 
 def _refuse_latest_batches() -> None:

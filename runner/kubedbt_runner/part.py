@@ -56,7 +56,6 @@ class Part:
 def build_arguments(space: Workspace) -> list[str]:
     request = space.request
     if request.get("full_refresh"):
-        # With a window too, dbt would replace a microbatch model's history by that window.
         return ["--full-refresh"]
     words = []
     if "event_time_start" in request and invocation.release() >= (1, 9):
@@ -147,6 +146,11 @@ def _taken_over(base: Any, part: Part, on_loaded: Callable[[], None]) -> Any:
                 if _can_resume(each, self.args.full_refresh)
             }
             return GraphQueue(self.graph.graph.copy(), self.manifest, set(part.nodes))
+
+        def get_runner(self, node: Any) -> Any:
+            # From dbt 1.12, a foreign key defers unless its target is among these.
+            self.compiler.selected_node_ids = part.selected
+            return super().get_runner(node)
 
         def create_schemas(self, adapter: Any, schemas: Any) -> None:
             if part.creates_schemas:

@@ -35,8 +35,13 @@ _PLACEHOLDERS: dict[str, dict[str, Any]] = {
 }
 
 
+def setting(name: str) -> str | None:
+    """One of dbt's environment variables, by either of its names."""
+    return os.environ.get(f"DBT_ENGINE_{name}") or os.environ.get(f"DBT_{name}")
+
+
 def find(project_dir: Path) -> Path | None:
-    folders = (project_dir, os.environ.get("DBT_PROFILES_DIR"), os.path.expanduser("~/.dbt"))  # noqa: PTH111 - a pod's user may have no home
+    folders = (setting("PROFILES_DIR"), project_dir, os.path.expanduser("~/.dbt"))  # noqa: PTH111 - a pod's user may have no home
     return next((Path(each) for each in folders if each and Path(each, FILE).exists()), None)
 
 

@@ -22,6 +22,7 @@ from kubedbt_runner.workspace import Workspace
 
 _FILE = "slices.zip"
 _CUT = ("nodes", "sources", "unit_tests", "functions")
+_UNCUT = ("metric.", "semantic_model.")
 _SHARED = ("macros", "metadata", "groups")
 # Only a parse reads these.
 _DROPPED = ("files", "env_vars", "docs", "disabled", "fixtures", "state_check", "flat_graph")
@@ -92,6 +93,11 @@ class Slice:
             whole = functools.cache(lambda: _manifest(_decode(self._required("whole"))))
             for name in ("ref", "source", "metric", "function"):
                 _look_further(manifest, f"resolve_{name}", whole)
+            # A metric finds its parents with this.
+            expect = manifest.expect
+            manifest.expect = lambda key: (whole().expect if key.startswith(_UNCUT) else expect)(
+                key
+            )
         return manifest
 
     def _get(self, member: str) -> bytes | None:
@@ -181,6 +187,11 @@ def _unparsed_files(space: Workspace, config: Any, manifest: Any) -> Iterator[Pa
     for package in packages.glob("*"):
         yield from [package] if package.is_symlink() else ()
         yield from package.resolve().glob("*.y*ml")
+    # dbt 1.12 looks for .env in the folders above, and DBT_PROFILES_DIR may name any.
+    above = [folder / ".env" for folder in root(".").parents]
+    for path in (*above, root(profiles.find(space.project_dir) or ".") / profiles.FILE):
+        if space.source_dir.resolve() in path.parents and path.is_file():
+            yield from (path, path.resolve())
     # Such as a certificate that the profile names, elsewhere in the source.
     for _, value in profiles.leaves(config.credentials.to_dict()):
         if value.startswith("../") and len(value) < 256 and (space.project_dir / value).is_file():

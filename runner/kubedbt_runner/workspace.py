@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib
 import json
 import os
 from importlib import metadata
@@ -68,7 +69,10 @@ class Workspace:
 
     def arguments(self) -> list[str]:
         """Those that every dbt command takes. Call it once the project's files are in place."""
+        main = importlib.import_module("dbt.cli.main")
         os.chdir(self.project_dir)
+        if hasattr(main, "load_dotenv"):  # Ahead of dbt, since it may name a profile or a password.
+            main.load_dotenv(main.find_dotenv(usecwd=True))
         words = ["--project-dir", str(self.project_dir), *self._profile_arguments()]
         words += ["--log-path", str(self.folder / "logs"), "--log-level-file", "none"]
         words += ["--no-use-colors"]
@@ -88,25 +92,27 @@ class Workspace:
                 f"DbtProject {self.project['name']} has no {profiles.FILE}. "
                 "Give the DAG a conn_id, or set spec.profiles."
             )
-        name = str(
-            profiles.read_yaml(self.project_dir / "dbt_project.yml").get("profile", "default")
-        )
+        named = profiles.read_yaml(self.project_dir / "dbt_project.yml").get("profile", "default")
+        name = profiles.setting("PROFILE") or self._rendered(named)
         # Models test `target.name`, so it stays what it was when the graph was parsed.
-        own: dict[str, Any] = known.get(name) or {}
-        from_env = os.environ.get("DBT_ENGINE_TARGET") or os.environ.get("DBT_TARGET")
-        target = self.target or from_env or str(own.get("target", "prod"))
+        own = (known.get(name) or {}).get("target", "prod")
+        target = self.target or profiles.setting("TARGET") or self._rendered(own)
         chosen = self.private.get("profile") or profiles.placeholder()
-        if "{" in target:
-            target = _rendered(target)
         written = profiles.write(self.folder / "profiles", name, target, chosen)
         return ["--profiles-dir", str(written), f"--profile={name}"]
 
+    def _rendered(self, value: Any) -> str:
+        if "{" not in str(value):
+            return str(value)
+        from dbt.config.renderer import ProfileRenderer
+        from dbt_common.context import set_invocation_context
+        from dbt_common.exceptions import DbtRuntimeError
 
-def _rendered(template: str) -> str:
-    import jinja2.sandbox
-
-    environment = jinja2.sandbox.SandboxedEnvironment()
-    return environment.from_string(template).render(env_var=os.environ.get)
+        set_invocation_context(os.environ)
+        try:
+            return str(ProfileRenderer(self.vars).render_value(value))
+        except DbtRuntimeError as error:
+            raise Failure(f"dbt cannot render {value}: {error.msg}") from None
 
 
 @functools.cache
