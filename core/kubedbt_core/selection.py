@@ -150,7 +150,7 @@ class _Resolver:
         for key, edges in (("parents", self._parents), ("children", self._children)):
             if term.get(key):
                 limit = term.get(f"{key}_depth")
-                chosen |= _reach(named, edges, -1 if limit in (None, "") else int(limit))
+                chosen |= _reach(named, edges, int(limit) if limit else -1)
         mode = "empty" if is_selector else term.get("indirect_selection", self._mode)
         if mode == "empty" and self._graph.dbt_release < (1, 9):  # which then ignores + and @
             chosen = named

@@ -9,6 +9,7 @@ import random
 from pathlib import Path
 
 import pytest
+import yaml
 
 from hack import envs
 from hack.gitserver import write_files
@@ -34,7 +35,11 @@ def drawn(request, tmp_path_factory):
     python = envs.dbt(VERSIONS[request.param % len(VERSIONS)]) / "bin/python"
     run(python, oracle_path, cwd=folder, input=json.dumps(selections))
     answers = json.loads(Path(folder, "answers.json").read_text())
-    return to_graph(Path(folder, "target/manifest.json").read_bytes()), selections, answers
+    manifest = json.loads(Path(folder, "target/manifest.json").read_text())
+    # As the runner publishes them.
+    written = yaml.safe_load(Path(folder, "selectors.yml").read_text())["selectors"]
+    manifest["selectors"] = {each["name"]: each for each in written}
+    return to_graph(json.dumps(manifest).encode()), selections, answers
 
 
 def test_a_selection_is_what_dbt_lists(drawn):

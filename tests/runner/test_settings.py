@@ -95,6 +95,5 @@ def test_selectors_and_the_profiles_name_are_read_as_dbt_reads_them(tmp_path, db
 
     exclude_first = "{exclude: [b], method: fqn, value: a, children: true}"
     assert parse(exclude_first) == ({"model.shop.a"}, "live")
-    no_depth = "{method: fqn, value: b, parents: true, parents_depth: 0}"
-    assert parse(no_depth) == ({"model.shop.b"}, "live"), "with nothing else changed"
+    assert parse("b") == ({"model.shop.b"}, "live"), "with nothing else changed"
     assert parse("a", DBT_PROFILE="two") == ({"model.shop.a"}, "ci")

@@ -93,6 +93,8 @@ def project(rng):
     selectors = []
     for number in range(5):
         drawn = _definition(rng, 2, [each["name"] for each in selectors])
+        if isinstance(drawn, dict) and "method" in drawn and rng.random() < 0.6:
+            drawn = {"exclude": [_definition(rng, 1, [])], **drawn}
         selectors.append({"name": f"s{number}", "definition": drawn})
     selectors[0]["default"] = rng.random() < 0.5
     files["selectors.yml"] = {"selectors": selectors}
@@ -194,5 +196,6 @@ def _definition(rng, depth, earlier):
     method, value = _method(rng)
     if roll < 0.85:
         return {method: value}
-    more = {"children": True, "parents": True, "parents_depth": 1, "indirect_selection": _mode(rng)}
-    return {"method": method, "value": value, **dict(rng.sample(list(more.items()), 2))}
+    more = {"children": True, "parents": True, "indirect_selection": _mode(rng)}
+    more |= {"parents_depth": rng.randint(0, 2), "children_depth": rng.randint(0, 2)}
+    return {"method": method, "value": value, **dict(rng.sample(list(more.items()), 3))}
