@@ -19,6 +19,8 @@ from kubedbt_runner.workspace import Workspace
 
 T = TypeVar("T")
 
+_PROJECT_SUFFIXES = (".sql", ".py", ".yml", ".yaml")
+
 
 def perform(space: Workspace) -> None:
     actions = {"parse": parse, "start": start, "nodes": nodes, "end": end, "whole": whole}
@@ -55,9 +57,15 @@ def parse(space: Workspace) -> None:
         "excluded_types": sorted(task.ALL_RESOURCE_VALUES.difference(task.resource_types())),
         "edges": shape.edges(manifest),
     }
+    own_files = (
+        path.read_bytes()
+        for path in archives.files_in(space.project_dir)
+        if path.suffix in _PROJECT_SUFFIXES and path.stem != "profiles" and path.is_file()
+    )
+    published = output.masked_json(_manifest_json(space, manifest), own_files)
     files = {
         layout.PARSE_INFO: json.dumps(info, sort_keys=True).encode(),
-        layout.MANIFEST: archives.compress(output.masked_json(_manifest_json(space, manifest))),
+        layout.MANIFEST: archives.compress(published),
         layout.PACKAGES: installed,
     }
     for name, data in files.items():

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, cast
 
 from kubedbt_runner.protocol import EVENT_PREFIX, Event, Outcome
@@ -17,16 +17,18 @@ MASK = "***"
 _SHORTEST_SECRET = 5
 # Kubernetes keeps 4 KiB of a termination message.
 _OUTCOME_BYTES = 3900
-# What a node is called, where it lives and what selects it is public, even where a Secret holds
-# the same word.
+# What a node is called and where it lives is public, even where a Secret holds the same word.
 _PUBLIC_KEYS = frozenset(
     {
         *("unique_id", "name", "fqn", "package_name", "resource_type", "source_name", "status"),
         *("path", "original_file_path", "patch_path", "file", "depends_on", "attached_node"),
         *("database", "schema", "alias", "identifier", "materialized", "relations", "warehouse"),
         *("adapter_type", "project_name", "dbt_schema_version", "parent_map", "child_map"),
-        *("tags", "group", "access", "selectors", "version", "latest_version", "column_name"),
     }
+)
+# What selects a node is public too, if the project's own files have that word.
+_SELECTING_KEYS = frozenset(
+    {"tags", "group", "access", "selectors", "version", "latest_version", "column_name"}
 )
 
 _secrets: list[str] = []
@@ -40,26 +42,37 @@ def hide(values: Iterable[str]) -> None:
     _secrets[:] = sorted({*_secrets, *lines, *escaped}, key=len, reverse=True)
 
 
-def masked(value: Any, *, free_form: bool = False) -> Any:
-    if isinstance(value, str):
-        for secret in _secrets:
-            value = value.replace(secret, MASK)
-    elif isinstance(value, list):
-        return [masked(each, free_form=free_form) for each in value]
-    elif isinstance(value, dict):
-        return {
-            key: each
-            if key in _PUBLIC_KEYS and not free_form
-            else masked(each, free_form=free_form or key in ("meta", "vars", "kwargs"))
-            for key, each in value.items()
-        }
-    return value
+def masked(value: Any, written: Collection[str] = ()) -> Any:
+    """`written` are the secrets that the project's own files have."""
+    unwritten = [each for each in _secrets if each not in written]
+
+    def mask(item: Any, secrets: list[str], *, free_form: bool) -> Any:
+        if isinstance(item, str):
+            for secret in secrets:
+                item = item.replace(secret, MASK)
+        elif isinstance(item, list):
+            return [mask(each, secrets, free_form=free_form) for each in item]
+        elif isinstance(item, dict):
+            return {
+                key: each
+                if key in _PUBLIC_KEYS and not free_form
+                else mask(
+                    each,
+                    unwritten if key in _SELECTING_KEYS and not free_form else secrets,
+                    free_form=free_form or key in ("meta", "vars", "kwargs"),
+                )
+                for key, each in item.items()
+            }
+        return item
+
+    return mask(value, _secrets, free_form=False)
 
 
-def masked_json(data: bytes) -> bytes:
-    if not any(secret.encode() in data for secret in _secrets):
+def masked_json(data: bytes, own_files: Iterable[bytes] = ()) -> bytes:
+    if not (found := [secret for secret in _secrets if secret.encode() in data]):
         return data
-    return json.dumps(masked(json.loads(data))).encode()
+    written = {secret for text in own_files for secret in found if secret.encode() in text}
+    return json.dumps(masked(json.loads(data), written)).encode()
 
 
 def shortened(outcome: Outcome) -> Outcome:

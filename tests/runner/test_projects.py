@@ -167,16 +167,17 @@ def test_threads_that_inline_one_ephemeral_model_compile_it_once(project, postgr
 
 def test_the_graph_is_the_one_that_dbt_build_sees(project, postgres):
     files = {
-        "models/b.sql": "{{ config(tags=['production']) }} select 1 as id"
+        "models/b.sql": "{{ config(tags=['production', env_var('KEY')]) }} select 1 as id"
         " {% if flags.WHICH == 'build' %} from {{ ref('a') }} {% endif %}",
         "models/b.yml": "unit_tests: [{name: u, model: b, given: [], expect: {rows: []}}]",
         "selectors.yml": "selectors: [{name: all, definition: '+tag:production'}]",
     }
-    project.settings["secret_env"] = ["STAGE"]
-    private = {"env": {"DBT_EXCLUDE_RESOURCE_TYPES": "unit_test", "STAGE": "production"}}
+    project.settings["secret_env"] = ["STAGE", "KEY"]
+    secrets = {"STAGE": "production", "KEY": "marker-51c2"}
+    private = {"env": {"DBT_EXCLUDE_RESOURCE_TYPES": "unit_test", **secrets}}
     project.upload(SHOP | files, postgres.output()).parse(private)
     assert not postgres.query("select from pg_namespace where nspname = 'analytics'")
-    assert project.graph.nodes["model.shop.b"].tags == ("production",)
+    assert set(project.graph.nodes["model.shop.b"].tags) == {"production", "***"}
     run = project.run(private, selector="all")
     assert {task.id: task.upstream for task in run.plan.tasks.values()} == {
         "a.run": (),
