@@ -9,9 +9,7 @@ import pytest
 from hack import envs
 from hack.gitserver import write_files
 from kubedbt_runner import archives, layout
-from tests.support.pods import Project
-
-SHOP = {"dbt_project.yml": "{name: shop, profile: shop}", "models/a.sql": "select 1 as id"}
+from tests.support.pods import SHOP, Project
 
 
 @pytest.fixture

@@ -9,9 +9,8 @@ from hack.gitserver import write_files
 from kubedbt_core.plan import Options
 from kubedbt_core.selection import select
 from kubedbt_runner import layout
-from tests.support.pods import Project
+from tests.support.pods import SHOP, Project
 
-SHOP = {"dbt_project.yml": "{name: shop, profile: shop}", "models/a.sql": "select 1 as id"}
 METRICS = """
 semantic_models:
 - name: days

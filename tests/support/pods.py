@@ -18,6 +18,8 @@ from kubedbt_core.plan import Options
 from kubedbt_core.planner import plan
 from kubedbt_runner import archives, layout
 
+SHOP = {"dbt_project.yml": "{name: shop, profile: shop}", "models/a.sql": "select 1 as id"}
+
 
 @dataclass
 class Pod:
